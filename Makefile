@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test test-slow bench fuzz sanitize sanitize-quick lint format
+
+.venv/ready: requirements-dev.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# The editable install registers the torch.compile backend.
+.venv/installed: .venv/ready pyproject.toml
+	TORCH_EXT_TARGETS=all $(BIN)/pip install --verbose --no-build-isolation --no-deps --editable .
+	touch $@
+
+build: .venv/installed
+	TORCH_EXT_TARGETS=all $(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/python examples/classify.py $(if $(IMAGE),"$(IMAGE)")
+
+test: build
+	$(BIN)/pytest $(ARGS)
+
+test-slow: build
+	$(BIN)/pytest -m slow $(ARGS)
+
+# Left to itself, NumPy's OpenBLAS picks its best kernels.
+bench: build
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: build
+	$(BIN)/python tests/fuzz.py $(ARGS)
+
+SANITIZED := build/sanitize
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,properties errors pool matmul three_body fuzz)
+
+# Python itself is not instrumented, so the runtimes are preloaded, and its leaks are not ours.
+sanitize: .venv/ready
+	TORCH_EXT_BUILD_DIR=$(SANITIZED) TORCH_EXT_CXXFLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  $(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so.6)" \
+	  ASAN_OPTIONS=detect_leaks=0 TORCH_EXT_RECYCLE=0 \
+	  $(BIN)/pytest --capture=sys -o pythonpath="$(SANITIZED)/lib tests" $(KERNEL_TESTS) $(ARGS)
+
+sanitize-quick: .venv/ready
+	$(BIN)/python -m tests.core.run sanitize
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/python .ci/tidy.py
+
+format: .venv/ready
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)

@@ -1,0 +1,62 @@
+#include "base/cpu.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace torch_ext {
+
+#ifdef __x86_64__
+namespace {
+
+struct Leaf {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+Leaf cpuid(unsigned leaf, unsigned subleaf) {
+  Leaf result;
+  __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
+  return result;
+}
+
+bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+// The register files that the operating system saves on a context switch.
+unsigned saved_registers() {
+  if (!has(cpuid(1, 0).ecx, bit_OSXSAVE)) return 0;
+  unsigned low = 0;
+  unsigned high = 0;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+constexpr unsigned kYmmState = 0x06;
+constexpr unsigned kZmmState = 0xe6;
+
+}  // namespace
+
+bool cpu_supports(Isa isa) {
+  const Leaf basic = cpuid(1, 0);
+  const Leaf extended = cpuid(7, 0);
+  switch (isa) {
+    case Isa::generic:
+      return true;
+    case Isa::sse:
+      return has(basic.ecx, bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2);
+    case Isa::avx2:
+      return has(saved_registers(), kYmmState) && has(basic.ecx, bit_AVX | bit_FMA) && has(extended.ebx, bit_AVX2);
+    case Isa::avx2_vnni:
+      return cpu_supports(Isa::avx2) && extended.eax >= 1 && has(cpuid(7, 1).eax, bit_AVXVNNI);
+    case Isa::avx512:
+      return cpu_supports(Isa::avx2) && has(saved_registers(), kZmmState) &&
+             has(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL | bit_BMI2);
+    case Isa::avx512_vnni:
+      return cpu_supports(Isa::avx512) && has(extended.ecx, bit_AVX512VNNI);
+  }
+  return false;
+}
+#else
+bool cpu_supports(Isa isa) { return isa == Isa::generic; }
+#endif
+
+}  // namespace torch_ext

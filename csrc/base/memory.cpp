@@ -1,0 +1,199 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/fork_safe_mutex.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kRecycledBytesCap = 64 * kMiB;  // holds the live activations of a large network
+constexpr size_t kRecycledBlocksCap = 64;        // keeps the search for a block short
+constexpr size_t kSmallestRecycled = 16 << 10;   // bytes; malloc serves smaller blocks from warm pages
+constexpr size_t kHugePage = 2 * kMiB;
+constexpr size_t kIdleScratchCap = 16 * kMiB;      // per thread; above what any ordinary layer takes
+constexpr size_t kLargestBlock = size_t{1} << 47;  // the user address space
+
+// Off, every block has its exact size and is freed at once, so that sanitizers see each overrun.
+bool recycling() {
+  static const bool on = [] {
+    const char* setting = std::getenv("TORCH_EXT_RECYCLE");
+    return setting == nullptr || std::string_view(setting) != "0";
+  }();
+  return on;
+}
+
+// Stands in the cache line before each block.
+struct Header {
+  size_t capacity;
+  size_t mapped_bytes;  // 0 for a block from malloc
+};
+Header* header_of(void* block) { return reinterpret_cast<Header*>(static_cast<char*>(block) - kCacheLine); }
+size_t capacity_of(void* block) { return block == nullptr ? 0 : header_of(block)->capacity; }
+
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(size_t bytes) : message_("torch_ext: cannot allocate " + std::to_string(bytes) + " bytes") {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;
+};
+
+// Large blocks are mapped directly: aligned requests would fragment malloc's heap.
+void* map_huge_pages(size_t bytes) {
+  void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  const size_t lead = -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
+  char* start = static_cast<char*>(mapping) + lead;
+  if (lead != 0) munmap(mapping, lead);
+  munmap(start + bytes, kHugePage - lead);
+  madvise(start, bytes, MADV_HUGEPAGE);
+  return start;
+}
+
+void* fresh_block(size_t bytes) {
+  if (bytes > kLargestBlock) throw OutOfMemory(bytes);
+  constexpr int64_t kLargestPage = 64 << 10;
+  const size_t total = bytes + kCacheLine;
+  const size_t mapped = recycling() && total >= kHugePage ? round_up(static_cast<int64_t>(total), kLargestPage) : 0;
+  void* start = nullptr;
+  if (mapped != 0) {
+    start = map_huge_pages(mapped);
+  } else if (posix_memalign(&start, kCacheLine, total) != 0) {
+    start = nullptr;
+  }
+  if (start == nullptr) throw OutOfMemory(bytes);
+  new (start) Header{bytes, mapped};
+  return static_cast<char*>(start) + kCacheLine;
+}
+
+class Recycler {
+ public:
+  // Never destroyed: tensors can outlive static destructors.
+  static Recycler& instance() {
+    static auto* const recycler = new Recycler;
+    return *recycler;
+  }
+
+  // The newest block that fits is the likeliest to be in cache. At most half of it goes unused.
+  void* take(size_t bytes) {
+    const std::scoped_lock lock(fork_safe_mutex<Recycler>());
+    for (size_t i = count_; i-- > 0;) {
+      if (blocks_[i].capacity >= bytes && blocks_[i].capacity / 2 <= bytes) return remove(i);
+    }
+    return nullptr;
+  }
+
+  void keep(void* block) {
+    const size_t capacity = capacity_of(block);
+    const std::scoped_lock lock(fork_safe_mutex<Recycler>());
+    while (count_ == kRecycledBlocksCap || bytes_ + capacity > kRecycledBytesCap) free_block(remove(0));
+    blocks_[count_++] = {block, capacity};
+    bytes_ += capacity;
+  }
+
+  void clear() {
+    const std::scoped_lock lock(fork_safe_mutex<Recycler>());
+    while (count_ != 0) free_block(remove(count_ - 1));
+  }
+
+  size_t bytes() {
+    const std::scoped_lock lock(fork_safe_mutex<Recycler>());
+    return bytes_;
+  }
+
+ private:
+  struct Idle {
+    void* block;
+    size_t capacity;
+  };
+
+  void* remove(size_t index) {
+    const Idle idle = blocks_[index];
+    std::copy(blocks_.data() + index + 1, blocks_.data() + count_, blocks_.data() + index);
+    --count_;
+    bytes_ -= idle.capacity;
+    return idle.block;
+  }
+
+  std::array<Idle, kRecycledBlocksCap> blocks_{};  // oldest first
+  size_t count_ = 0;
+  size_t bytes_ = 0;
+};
+
+// Scopes nest, so a thread's scratch is a stack with one reusable block for each level.
+struct ScratchStack {
+  std::array<void*, 24> idle{};
+  size_t level = 0;
+  size_t idle_bytes = 0;
+
+  void clear() {
+    for (void*& block : idle) free_block(std::exchange(block, nullptr));
+    idle_bytes = 0;
+  }
+  ~ScratchStack() { clear(); }
+};
+thread_local ScratchStack scratch_stack;
+
+}  // namespace
+
+void* allocate_block(size_t bytes) {
+  void* block = bytes >= kSmallestRecycled ? Recycler::instance().take(bytes) : nullptr;
+  return block != nullptr ? block : fresh_block(bytes);
+}
+
+void recycle_block(void* block) {
+  const size_t capacity = capacity_of(block);
+  if (!recycling() || capacity < kSmallestRecycled || capacity > kRecycledBytesCap) return free_block(block);
+  Recycler::instance().keep(block);
+}
+
+void free_block(void* block) {
+  if (block == nullptr) return;
+  Header* header = header_of(block);
+  if (header->mapped_bytes != 0) {
+    munmap(header, header->mapped_bytes);
+  } else {
+    std::free(header);
+  }
+}
+
+void release_idle_memory() {
+  Recycler::instance().clear();
+  scratch_stack.clear();
+}
+
+size_t recycled_bytes() { return Recycler::instance().bytes(); }
+
+void* push_scratch(size_t bytes) {
+  ScratchStack& stack = scratch_stack;
+  void* block = std::exchange(stack.idle.at(stack.level), nullptr);
+  stack.idle_bytes -= capacity_of(block);
+  if (block == nullptr || capacity_of(block) < bytes) {
+    free_block(block);
+    block = allocate_block(bytes);
+  }
+  ++stack.level;
+  return block;
+}
+
+void pop_scratch(void* block) {
+  ScratchStack& stack = scratch_stack;
+  --stack.level;
+  if (!recycling() || stack.idle_bytes + capacity_of(block) > kIdleScratchCap) return recycle_block(block);
+  stack.idle[stack.level] = block;
+  stack.idle_bytes += capacity_of(block);
+}
+
+}  // namespace torch_ext

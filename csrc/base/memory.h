@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "base/arithmetic.h"
+
+namespace torch_ext {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Cache-line aligned blocks. Released ones are kept for reuse, up to a cap, because faulting in
+// fresh pages costs more than a fast kernel does. Throws std::bad_alloc.
+void* allocate_block(size_t bytes);
+void recycle_block(void* block);
+void free_block(void* block);
+
+// Returns recycled blocks, and the calling thread's idle scratch, to the system.
+void release_idle_memory();
+size_t recycled_bytes();
+
+// Long-lived memory, such as packed weights.
+using Buffer = std::shared_ptr<void>;
+inline Buffer make_buffer(int64_t bytes) { return {allocate_block(bytes), free_block}; }
+
+void* push_scratch(size_t bytes);
+void pop_scratch(void* block);
+
+// Uninitialised working memory for one scope. Each thread reuses its own, which stays in its cache.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(static_cast<T*>(push_scratch(checked_product(count, sizeof(T))))) {}
+  ~Scratch() { pop_scratch(data_); }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  T* data() const { return data_; }
+  T& operator[](int64_t index) const { return data_[index]; }
+
+ private:
+  T* data_;
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace torch_ext {
+
+// Every image has four axes beside its channels. Unused ones have size 1, and the batch is an
+// axis with a one-tap window, so 1-D, 2-D and 3-D work share their loops.
+enum AxisName : uint8_t { kBatch, kDepth, kHeight, kWidth, kAxes };
+using Extents = std::array<int64_t, kAxes>;
+
+inline int64_t volume(const Extents& extents) { return extents[0] * extents[1] * extents[2] * extents[3]; }
+
+inline int64_t offset_of(const Extents& index, const Extents& strides) {
+  return index[0] * strides[0] + index[1] * strides[1] + index[2] * strides[2] + index[3] * strides[3];
+}
+
+// Strides of a packed block whose pixels lie `pixel_stride` elements apart.
+inline Extents dense_strides(const Extents& extents, int64_t pixel_stride) {
+  const int64_t row = extents[kWidth] * pixel_stride;
+  return {extents[kDepth] * extents[kHeight] * row, extents[kHeight] * row, row, pixel_stride};
+}
+
+// Visits the start of every row: each index whose width is 0.
+template <class Visit>
+void for_each_row(const Extents& extents, Visit visit) {
+  for (int64_t n = 0; n < extents[kBatch]; ++n)
+    for (int64_t d = 0; d < extents[kDepth]; ++d)
+      for (int64_t h = 0; h < extents[kHeight]; ++h) visit(Extents{n, d, h, 0});
+}
+
+// Writes the offset of every index, in row-major order.
+inline void list_offsets(const Extents& extents, const Extents& strides, int64_t origin, int64_t* offsets) {
+  const int64_t width = extents[kWidth];
+  const int64_t step = strides[kWidth];
+  for_each_row(extents, [&](const Extents& row) {
+    int64_t offset = origin + offset_of(row, strides);
+    for (int64_t w = 0; w < width; ++w, offset += step) *offsets++ = offset;
+  });
+}
+
+// A sliding window along one axis. Tap t of output o reads input o * stride + t * dilation - padding.
+struct Window {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t taps = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t padding = 0;  // before the first element; `output` implies the padding after the last
+};
+using Windows = std::array<Window, kAxes>;
+
+inline Extents extents_of(const Windows& windows, int64_t Window::* field) {
+  return {windows[0].*field, windows[1].*field, windows[2].*field, windows[3].*field};
+}
+
+struct ConvShape {
+  Windows axes;
+  int64_t in_channels = 0;
+  int64_t out_channels = 0;
+  int64_t groups = 1;
+
+  int64_t group_inputs() const { return in_channels / groups; }
+  int64_t group_outputs() const { return out_channels / groups; }
+  Extents outputs() const { return extents_of(axes, &Window::output); }
+  Extents filter() const { return extents_of(axes, &Window::taps); }
+  int64_t taps() const { return volume(filter()); }
+};
+
+// Where an image's elements lie. In a filter, the batch axis counts output channels.
+struct Layout {
+  Extents strides{};
+  int64_t channel_stride = 1;
+};
+
+}  // namespace torch_ext

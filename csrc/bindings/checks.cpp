@@ -1,0 +1,104 @@
+#include "bindings/checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace torch_ext {
+namespace {
+
+std::string dtype_name(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return "float32";
+    case at::kDouble:
+      return "float64";
+    case at::kHalf:
+      return "float16";
+    case at::kBFloat16:
+      return "bfloat16";
+    case at::kByte:
+      return "uint8";
+    case at::kChar:
+      return "int8";
+    case at::kShort:
+      return "int16";
+    case at::kInt:
+      return "int32";
+    case at::kLong:
+      return "int64";
+    default:
+      return c10::toString(dtype);
+  }
+}
+
+std::string dtype_names(std::initializer_list<at::ScalarType> dtypes) {
+  std::string names;
+  for (const at::ScalarType dtype : dtypes) names += (names.empty() ? "" : " or ") + dtype_name(dtype);
+  return names;
+}
+
+}  // namespace
+
+void Checks::rank(const char* name, const Tensor& tensor, int64_t wanted, const char* dimensions) const {
+  TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, got None");
+  TORCH_CHECK(tensor.dim() == wanted, op, ": ", name, " must be ", wanted, "-D ", dimensions, ", got size ",
+              tensor.sym_sizes());
+}
+
+void Checks::dtype(const char* name, const Tensor& tensor, std::initializer_list<at::ScalarType> allowed) const {
+  TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, got None");
+  TORCH_CHECK(tensor.device() == device_, op, ": ", name, " is on device ", tensor.device(),
+              " but the first argument is on ", device_, "; put every tensor on the CPU");
+  TORCH_CHECK(std::find(allowed.begin(), allowed.end(), tensor.scalar_type()) != allowed.end(), op, ": ", name,
+              " must have dtype ", dtype_names(allowed), ", got ", dtype_name(tensor.scalar_type()));
+}
+
+void Checks::sizes(const char* name, const Tensor& tensor, c10::SymIntArrayRef wanted) const {
+  bool same = tensor.dim() == static_cast<int64_t>(wanted.size());
+  for (int64_t dim = 0; same && dim < tensor.dim(); ++dim)
+    same = tensor.sym_size(dim).sym_eq(wanted[dim]).expect_true(__FILE__, __LINE__);
+  TORCH_CHECK(same, op, ": ", name, " must have size ", wanted, ", got ", tensor.sym_sizes());
+}
+
+std::array<int64_t, 3> Checks::per_dimension(const char* name, at::IntArrayRef values, int64_t count,
+                                             int64_t least) const {
+  TORCH_CHECK(values.size() == 1 || static_cast<int64_t>(values.size()) == count, op, ": ", name,
+              " must hold one value, or one for each of the ", count, " spatial dimensions, got ", values);
+  std::array<int64_t, 3> result{};
+  for (int64_t dim = 0; dim < count; ++dim) {
+    result[dim] = values[values.size() == 1 ? 0 : dim];
+    TORCH_CHECK(result[dim] >= least && result[dim] <= kLargestWindowValue, op, ": ", name, " must be ",
+                least == 0 ? "non-negative" : "positive", " and below 2^31, got ", values);
+  }
+  return result;
+}
+
+Activation Checks::activation(std::string_view name, double low, double high) const {
+  // A name of its own, because AOTInductor cannot store an infinite bound.
+  if (name == "relu") return {ActivationKind::clamp, 0, INFINITY};
+  // In the order of ActivationKind.
+  constexpr std::string_view kNames[] = {"none",    "clamp", "leaky_relu", "hardsigmoid", "hardswish",
+                                         "sigmoid", "silu",  "gelu",       "gelu_tanh"};
+  const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
+  TORCH_CHECK(found != std::end(kNames), op, ": activation must be one of relu, ",
+              c10::Join(", ", c10::ArrayRef(kNames)), ", got '", name, "'");
+  return {static_cast<ActivationKind>(found - kNames), low, high};
+}
+
+Quantization Checks::range(const char* name, const Tensor& pair) const {
+  dtype(name, pair, {at::kFloat});
+  sizes(name, pair, {2});
+  if (!pair.is_cpu()) return {};
+  const float scale = pair.const_data_ptr<float>()[0];
+  const float zero_point = pair.const_data_ptr<float>()[pair.stride(0)];
+  TORCH_CHECK(std::isnormal(scale) && scale > 0 && zero_point >= 0 && zero_point <= UINT8_MAX, op, ": ", name,
+              " must hold a positive, finite scale and a zero point in [0, 255], got ", scale, " and ", zero_point);
+  return {scale, static_cast<int32_t>(zero_point)};
+}
+
+std::optional<Quantization> Checks::range(const char* name, const OptionalTensor& pair) const {
+  if (!given(pair)) return std::nullopt;
+  return range(name, *pair);
+}
+
+}  // namespace torch_ext

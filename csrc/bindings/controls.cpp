@@ -1,0 +1,55 @@
+#include "bindings/controls.h"
+
+#include <atomic>
+#include <bit>
+#include <set>
+#include <thread>
+
+#include "bindings/guarded_allocator.h"
+#include "bindings/weight_cache.h"
+#include "ops/conv/plan.h"
+#include "ops/settings.h"
+
+namespace torch_ext::controls {
+
+std::string target() { return aten_context().target->name; }
+std::vector<std::string> targets() { return supported_targets(); }
+void set_strict(bool on) { torch_ext::set_strict(on); }
+bool is_strict() { return aten_context().strict; }
+
+void clear_cache() {
+  forget_all_weights();
+  const Threads threads = aten_context().threads;
+  threads.split(threads.count, [](Range) { release_idle_memory(); });
+}
+
+void forget_weight(uintptr_t storage) { torch_ext::forget_weight(std::bit_cast<const void*>(storage)); }
+int64_t packed_bytes() { return packed_weight_bytes(); }
+int64_t recycled_bytes() { return static_cast<int64_t>(torch_ext::recycled_bytes()); }
+
+void force_target(const std::string& name) { torch_ext::force_target(name); }
+void force_algorithm(const std::string& name) { torch_ext::force_algorithm(name); }
+void guard_outputs(const std::string& side) { torch_ext::guard_outputs(side); }
+std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
+
+std::vector<std::string> algorithms() {
+  const auto names = algorithm_names();
+  return {names.begin(), names.end()};
+}
+
+int64_t threads_that_run() {
+  const Threads threads = aten_context().threads;
+  std::vector<std::thread::id> ids(threads.count);
+  threads.split(threads.count, [&](Range part) { ids[part.begin] = std::this_thread::get_id(); });
+  return static_cast<int64_t>(std::set(ids.begin(), ids.end()).size());
+}
+
+double run_peak_loop(bool float64, int64_t iterations) {
+  const Context context = aten_context();
+  const auto loop = float64 ? context.floats<double>().peak_loop : context.floats<float>().peak_loop;
+  std::atomic<double> total = 0;
+  context.threads.split(context.threads.count, [&](Range) { total += loop(iterations); });
+  return total;
+}
+
+}  // namespace torch_ext::controls

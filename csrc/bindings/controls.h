@@ -1,0 +1,31 @@
+// The operator library's settings and introspection, exported for the Python module.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace torch_ext::controls {
+
+std::string target();
+std::vector<std::string> targets();
+void set_strict(bool on);
+bool is_strict();
+
+void clear_cache();
+void forget_weight(uintptr_t storage);
+int64_t packed_bytes();
+int64_t recycled_bytes();
+
+// For tests and benchmarks.
+void force_target(const std::string& name);
+void force_algorithm(const std::string& name);
+void guard_outputs(const std::string& side);
+std::vector<std::string> algorithms();
+std::string latest_algorithm();
+int64_t threads_that_run();
+double run_peak_loop(bool float64, int64_t iterations);  // on every thread; returns the multiply-adds done
+
+}  // namespace torch_ext::controls
+#pragma GCC visibility pop

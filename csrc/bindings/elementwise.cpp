@@ -1,0 +1,93 @@
+#include "bindings/checks.h"
+
+namespace torch_ext {
+namespace {
+
+// The sizes of the inputs, joined along their channels.
+SymSizes joined_sizes(const Checks& checks, at::TensorList inputs) {
+  checks.rank("inputs[0]", inputs[0], 4, "(batch, channels, height, width)");
+  SymSizes sizes(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end());
+  for (const Tensor& input : inputs.slice(1)) {
+    checks.rank("each of inputs", input, 4, "(batch, channels, height, width)");
+    checks.sizes("each of inputs", input, {sizes[0], input.sym_size(1), sizes[2], sizes[3]});
+    sizes[1] += input.sym_size(1);
+  }
+  return sizes;
+}
+
+void check_terms(const Checks& checks, const SymSizes& sizes, const OptionalTensor& scale,
+                 const OptionalTensor& shift) {
+  if (given(scale)) {
+    checks.dtype("scale", *scale, {at::kFloat});
+    checks.sizes("scale", *scale, scale->dim() == 4 ? SymSizes{sizes[0], sizes[1], 1, 1} : SymSizes{sizes[1]});
+  }
+  if (given(shift)) {
+    checks.dtype("shift", *shift, {at::kFloat});
+    checks.sizes("shift", *shift, {sizes[1]});
+  }
+}
+
+// `ranges` describe each uint8 tensor among the inputs and then the residual, in order.
+Tensor fused_elementwise(at::TensorList inputs, at::TensorList ranges, const OptionalTensor& scale,
+                         const OptionalTensor& shift, const OptionalTensor& residual, std::string_view activation,
+                         double low, double high, const OptionalTensor& output_range) {
+  TORCH_CHECK(!inputs.empty(), "fused_elementwise: inputs must hold at least one tensor");
+  const Checks checks("fused_elementwise", inputs[0]);
+  const char* op = checks.op;
+  // With nothing that tells channels apart, any rank will do, and the input keeps its layout.
+  const bool flat = inputs.size() == 1 && !given(scale) && !given(shift) && !given(residual);
+  const at::MemoryFormat format = flat ? inputs[0].suggest_memory_format() : at::MemoryFormat::ChannelsLast;
+  const SymSizes sizes =
+      flat ? SymSizes(inputs[0].sym_sizes().begin(), inputs[0].sym_sizes().end()) : joined_sizes(checks, inputs);
+  check_terms(checks, sizes, scale, shift);
+  size_t quantized = 0;
+  for (const Tensor& input : inputs) {
+    checks.dtype("each of inputs", input, {at::kFloat, at::kByte});
+    quantized += input.scalar_type() == at::kByte ? 1 : 0;
+  }
+  if (given(residual)) {
+    checks.dtype("residual", *residual, {ranges.empty() && !given(output_range) ? at::kFloat : at::kByte});
+    checks.sizes("residual", *residual, sizes);
+    quantized += residual->scalar_type() == at::kByte ? 1 : 0;
+  }
+  TORCH_CHECK(ranges.size() == quantized, op, ": ranges must hold ", quantized, " pairs, one for each uint8 tensor");
+  Elementwise problem{.inputs = {}, .residual = {}, .activation = checks.activation(activation, low, high)};
+  problem.output_quantization = checks.range("output_range", output_range);
+  Tensor output = new_output(op, inputs[0], sizes, given(output_range) ? at::kByte : at::kFloat, format);
+  if (!has_work(output)) return output;
+
+  c10::SmallVector<Tensor, 8> held;
+  size_t described = 0;
+  const auto operand = [&](const Tensor& tensor) {
+    held.push_back(flat ? tensor.contiguous(format) : channels_last(op, tensor));
+    Operand result{held.back().const_data_ptr(), flat ? tensor.numel() : tensor.size(1)};
+    if (tensor.scalar_type() == at::kByte) result.quantization = checks.range("each of ranges", ranges[described++]);
+    return result;
+  };
+  const auto terms = [&](const OptionalTensor& values) {
+    return given(values) ? held.emplace_back(values->contiguous()).const_data_ptr<float>() : nullptr;
+  };
+  c10::SmallVector<Operand, 8> operands;
+  for (const Tensor& input : inputs) operands.push_back(operand(input));
+  if (given(residual)) problem.residual = operand(*residual);
+  problem.inputs = {operands.data(), operands.size()};
+  problem.images = flat ? 1 : output.size(0);
+  problem.pixels = flat ? 1 : output.size(2) * output.size(3);
+  problem.scale = terms(scale);
+  problem.scale_per_image = given(scale) && scale->dim() == 4;
+  problem.shift = terms(shift);
+  problem.output = output.data_ptr();
+  elementwise(aten_context(), problem);
+  return output;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  define_operator<fused_elementwise>(
+      library,
+      "fused_elementwise(Tensor[] inputs, Tensor[] ranges, Tensor? scale, Tensor? shift, Tensor? residual, "
+      "str activation='none', float low=0., float high=0., Tensor? output_range=None) -> Tensor");
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,23 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/controls.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace torch_ext::controls;
+  module.def("target", target);
+  module.def("targets", targets);
+  module.def("set_strict", set_strict);
+  module.def("is_strict", is_strict);
+  module.def("clear_cache", clear_cache);
+  module.def("forget_weight", forget_weight);
+  module.def("packed_bytes", packed_bytes);
+  module.def("recycled_bytes", recycled_bytes);
+  module.def("force_target", force_target);
+  module.def("force_algorithm", force_algorithm);
+  module.def("guard_outputs", guard_outputs);
+  module.def("algorithms", algorithms);
+  module.def("latest_algorithm", latest_algorithm);
+  module.def("threads_that_run", threads_that_run);
+  module.def("run_peak_loop", run_peak_loop);
+}

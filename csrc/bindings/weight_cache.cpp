@@ -1,0 +1,129 @@
+#include "bindings/weight_cache.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+namespace torch_ext {
+namespace {
+
+constexpr size_t kUsesPerWeight = 8;   // a weight whose zero points keep changing must not pile up packings
+constexpr int64_t kSweepPeriod = 512;  // calls between searches for dead weights; a miss searches at once
+
+// Inference tensors have no version, and .data and NumPy do not bump it, so some bytes are compared too.
+// Few cache lines are touched, since a whole network's samples are fetched from memory on every pass.
+constexpr int64_t kSampleRuns = 16;
+constexpr int64_t kRunBytes = 16;
+
+struct Contents {
+  const void* data = nullptr;
+  int64_t version = 0;
+  std::array<char, kSampleRuns * kRunBytes> samples{};
+  bool operator==(const Contents&) const = default;
+};
+
+struct Geometry {
+  at::ScalarType dtype;
+  c10::SmallVector<int64_t, 10> sizes_and_strides;
+  bool operator==(const Geometry&) const = default;
+};
+
+struct Use {
+  Geometry geometry;
+  std::string purpose;
+  Contents contents;
+  std::shared_ptr<PackedWeights> packings;
+};
+
+struct Entry {
+  // While this lives, no other storage can take the address that the entry is filed under.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  std::vector<Use> uses;
+};
+
+struct Cache {
+  std::map<std::pair<const void*, int64_t>, Entry> entries;  // by storage and offset
+  int64_t calls = 0;
+
+  void sweep() {
+    std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
+  }
+};
+
+Cache& cache() {
+  static auto* const instance = new Cache;  // operators can run during static destruction
+  return *instance;
+}
+
+Contents contents_of(const Tensor& weight) {
+  Contents contents{weight.const_data_ptr(), weight.is_inference() ? -1 : weight._version()};
+  if (weight.numel() == 0) return contents;
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < weight.dim(); ++dim) last += (weight.size(dim) - 1) * weight.stride(dim);
+  const int64_t bytes = (last + 1) * weight.element_size();
+  const auto* first = static_cast<const char*>(contents.data);
+  if (bytes <= kSampleRuns * kRunBytes) {
+    std::memcpy(contents.samples.data(), first, bytes);
+    return contents;
+  }
+  for (int64_t run = 0; run < kSampleRuns; ++run) {
+    std::memcpy(&contents.samples[run * kRunBytes], first + (bytes - kRunBytes) * run / (kSampleRuns - 1), kRunBytes);
+  }
+  return contents;
+}
+
+}  // namespace
+
+std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_view use) {
+  const Contents contents = contents_of(weight);
+  Geometry geometry{weight.scalar_type(), {weight.sizes().begin(), weight.sizes().end()}};
+  geometry.sizes_and_strides.append(weight.strides().begin(), weight.strides().end());
+  const std::pair<const void*, int64_t> key{weight.storage().unsafeGetStorageImpl(), weight.storage_offset()};
+
+  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  auto& entries = cache().entries;
+  if (++cache().calls % kSweepPeriod == 0) cache().sweep();
+  auto entry = entries.find(key);
+  if (entry == entries.end()) {
+    cache().sweep();
+    entry = entries.emplace(key, Entry{weight.storage().getWeakStorageImpl(), {}}).first;
+  }
+  std::vector<Use>& uses = entry->second.uses;
+  for (Use& known : uses) {
+    if (known.geometry != geometry || known.purpose != use) continue;
+    if (known.contents != contents) {
+      known.packings = std::make_shared<PackedWeights>();
+      known.contents = contents;
+    }
+    return known.packings;
+  }
+  if (uses.size() == kUsesPerWeight) uses.erase(uses.begin());
+  uses.push_back({geometry, std::string(use), contents, std::make_shared<PackedWeights>()});
+  return uses.back().packings;
+}
+
+void forget_weight(const void* storage) {
+  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  auto& entries = cache().entries;
+  entries.erase(entries.lower_bound({storage, 0}), entries.upper_bound({storage, INT64_MAX}));
+}
+
+void forget_all_weights() {
+  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  cache().entries.clear();
+}
+
+int64_t packed_weight_bytes() {
+  std::vector<std::shared_ptr<PackedWeights>> all;
+  {
+    const std::scoped_lock lock(fork_safe_mutex<Cache>());
+    for (const auto& [key, entry] : cache().entries) {
+      for (const Use& use : entry.uses) all.push_back(use.packings);
+    }
+  }
+  int64_t bytes = 0;
+  for (const auto& packings : all) bytes += packings->bytes();
+  return bytes;
+}
+
+}  // namespace torch_ext

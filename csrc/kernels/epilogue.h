@@ -1,0 +1,206 @@
+// Turns sums into outputs. The common cases finish a tile in its registers. Rarer ones
+// take finish_rows, which keeps each of the many tile shapes small.
+#pragma once
+
+#include "kernels/activation.h"
+#include "kernels/jobs.h"
+#include "kernels/tile.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+struct WholeVector {
+  template <class V>
+  V read(const void* from) const {
+    return load<V>(from);
+  }
+  template <class V>
+  void write(void* to, V value) const {
+    store(to, value);
+  }
+};
+
+struct PartialVector {
+  int64_t count;
+  template <class V>
+  V read(const void* from) const {
+    return load_first<V>(from, count);
+  }
+  template <class V>
+  void write(void* to, V value) const {
+    store_first(to, value, count);
+  }
+};
+
+// Calls visit(access, input, output offset, channel) for each vector of the job.
+template <int Lanes, class T, class Visit>
+inline void each_vector(const RowsJob<T> job, Visit&& visit) {
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const T* input = job.input + row * job.input_stride;
+    const int64_t origin = (job.output_rows != nullptr ? job.output_rows[row] : row * job.output_stride) + job.channel;
+    int64_t c = 0;
+    for (; c + Lanes <= job.columns; c += Lanes) visit(WholeVector{}, input + c, origin + c, job.channel + c);
+    if (c < job.columns) visit(PartialVector{job.columns - c}, input + c, origin + c, job.channel + c);
+  }
+}
+
+template <class T>
+[[gnu::flatten, gnu::noinline]] void finish_rows(const RowsJob<T>& job, const FloatEpilogue<T>& epilogue) {
+  using V = Vec<T>;
+  const FloatEpilogue<T> e = epilogue;
+  with_activation<Rounding::fastest, V>(e.activation, [&](auto activate) {
+    each_vector<kLanes<T>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
+      V y = access.template read<V>(input);
+      if (e.scale != nullptr) y *= access.template read<V>(e.scale + channel);
+      if (e.bias != nullptr) y += access.template read<V>(e.bias + channel);
+      if (e.residual != nullptr) y += access.template read<V>(e.residual + offset) * e.residual_scale;
+      access.write(e.output + offset, activate(y));
+    });
+  });
+}
+
+inline Floats residual_term(LaneBytes residual, const QuantEpilogue& e) {
+  return convert<Floats>(widen(residual) - e.residual_zero) * e.residual_scale;
+}
+
+// NaN becomes the lower bound. The rounder's own low byte is zero.
+inline LaneBytes to_bytes(Floats y, const QuantEpilogue& e) {
+  const Floats held = min(max(y, splat<Floats>(e.low)), splat<Floats>(e.high));
+  return narrow(bits_as<Ints>(held + FloatBits<float>::kRounder) + e.zero_point);
+}
+
+// T is int32_t for sums, and uint8_t or float for elementwise work.
+template <class T>
+[[gnu::flatten, gnu::noinline]] void finish_rows(const RowsJob<T>& job, const QuantEpilogue& epilogue) {
+  const QuantEpilogue e = epilogue;
+  const auto read_integers = [&](auto access, const T* input, int64_t channel) {
+    const Ints offset = access.template read<Ints>(e.offset + channel);
+    if constexpr (sizeof(T) == 1) {
+      return widen(access.template read<LaneBytes>(input)) + offset;
+    } else {
+      return access.template read<Ints>(input) + offset;
+    }
+  };
+  if (e.type == QuantOutput::int32) {
+    return each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
+      access.write(static_cast<int32_t*>(e.output) + offset, read_integers(access, input, channel));
+    });
+  }
+  with_activation<Rounding::portable, Floats>(e.activation, [&](auto activate) {
+    each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
+      Floats y = std::is_same_v<T, float> ? access.template read<Floats>(input)
+                                          : convert<Floats>(read_integers(access, input, channel));
+      y = y * access.template read<Floats>(e.scale + channel) + access.template read<Floats>(e.bias + channel);
+      if (e.residual != nullptr) y += residual_term(access.template read<LaneBytes>(e.residual + offset), e);
+      y = activate(y) * e.after_activation;
+      if (e.type == QuantOutput::bytes) {
+        access.write(static_cast<uint8_t*>(e.output) + offset, to_bytes(y, e));
+      } else {
+        access.write(static_cast<float*>(e.output) + offset, y);
+      }
+    });
+  });
+}
+
+template <class T>
+inline bool fits_registers(const FloatEpilogue<T>& e) {
+  return e.scale == nullptr && e.residual_scale == 1 &&
+         (e.activation.kind <= ActivationKind::clamp || e.activation.kind == ActivationKind::hardswish);
+}
+
+inline bool fits_registers(const QuantEpilogue& e) {
+  return e.type == QuantOutput::bytes && e.activation.kind == ActivationKind::none;
+}
+
+// Reads and writes the vectors of a tile's row. `last` says how much of the last one is there.
+template <int Cols, class Last>
+struct RowAccess {
+  Last last;
+  template <class V>
+  V read(const Element<V>* row, int col) const {
+    return col + 1 < Cols ? load<V>(row + col * kLanesOf<V>) : last.template read<V>(row + col * kLanesOf<V>);
+  }
+  template <class V>
+  void write(Element<V>* row, int col, V value) const {
+    col + 1 < Cols ? store(row + col * kLanesOf<V>, value) : last.write(row + col * kLanesOf<V>, value);
+  }
+};
+
+template <class T, int Rows, int Cols>
+inline void finish_in_registers(Tile<Vec<T>, Rows, Cols>& tile, const FloatEpilogue<T>& e, const int64_t* rows,
+                                int64_t channel, auto access) {
+  using V = Vec<T>;
+  if (e.bias != nullptr) tile.each([&](V& y, int, int col) { y += access.template read<V>(e.bias + channel, col); });
+  if (e.residual != nullptr) {
+    tile.each([&](V& y, int row, int col) { y += access.template read<V>(e.residual + channel + rows[row], col); });
+  }
+  if (e.activation.kind == ActivationKind::clamp) {
+    tile.each([&](V& y, int, int) { y = clamp(y, T(e.activation.low), T(e.activation.high)); });
+  } else if (e.activation.kind == ActivationKind::hardswish) {
+    tile.each([&](V& y, int, int) { y *= hardsigmoid(y); });
+  }
+  T* const output = e.output + channel;
+  unroll<Rows>([&](int row) {
+    T* const pixel = output + rows[row];
+    unroll<Cols>([&](int col) { access.write(pixel, col, tile.at[row][col]); });
+  });
+}
+
+template <int Rows, int Cols>
+inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogue& epilogue, const int64_t* rows,
+                                int64_t channel, auto access) {
+  const QuantEpilogue e = epilogue;
+  Tile<Floats, Rows, Cols> real;
+  unroll<Cols>([&](int col) {
+    const Ints offset = access.template read<Ints>(e.offset + channel, col);
+    const Floats scale = access.template read<Floats>(e.scale + channel, col);
+    const Floats bias = access.template read<Floats>(e.bias + channel, col);
+    unroll<Rows>([&](int row) { real.at[row][col] = convert<Floats>(tile.at[row][col] + offset) * scale + bias; });
+  });
+  if (e.residual != nullptr) {
+    real.each([&](Floats& y, int row, int col) {
+      y += residual_term(access.template read<LaneBytes>(e.residual + channel + rows[row], col), e);
+    });
+  }
+  unroll<Rows>([&](int row) {
+    uint8_t* const pixel = static_cast<uint8_t*>(e.output) + channel + rows[row];
+    unroll<Cols>([&](int col) { access.write(pixel, col, to_bytes(real.at[row][col], e)); });
+  });
+}
+
+// Starts fetching what the epilogue of one row will touch, so that it arrives while the sums are made.
+template <int Columns, class Epilogue>
+inline void prefetch_outputs(const Epilogue& e, int64_t offset) {
+  constexpr int kSize = sizeof(*e.residual);
+  unroll<ceil_div(Columns * kSize, 64)>([&](int line) {
+    __builtin_prefetch(reinterpret_cast<const char*>(e.output) + offset * kSize + line * 64, 1);
+    if (e.residual != nullptr) __builtin_prefetch(e.residual + offset + line * 64 / kSize);
+  });
+}
+
+// Where a tile goes: the first `rows` x `columns` of it, to offsets[row] + channel + column.
+struct TilePlace {
+  const int64_t* offsets;
+  int64_t rows;
+  int64_t channel;
+  int64_t columns;
+};
+
+template <class V, int Rows, int Cols, class Epilogue>
+inline void finish(Tile<V, Rows, Cols>& tile, const Epilogue& epilogue, const TilePlace& place) {
+  constexpr int kWidth = Cols * kLanesOf<V>;
+  if (place.rows == Rows && fits_registers(epilogue)) [[likely]] {
+    if (place.columns == kWidth)
+      return finish_in_registers(tile, epilogue, place.offsets, place.channel, RowAccess<Cols, WholeVector>{});
+    // Only the widest vectors leave tails in ordinary networks, and only narrow tiles feel them.
+    if constexpr (kVectorBytes == 64 && Cols <= 2) {
+      const RowAccess<Cols, PartialVector> access{{place.columns - kWidth + kLanesOf<V>}};
+      return finish_in_registers(tile, epilogue, place.offsets, place.channel, access);
+    }
+  }
+  alignas(V) Element<V> spilled[Rows * kWidth];
+  tile.each([&](V& sum, auto row, auto col) { store(spilled + row * kWidth + col * kLanesOf<V>, sum); });
+  finish_rows(RowsJob<Element<V>>{spilled, kWidth, place.rows, place.columns, place.offsets, 0, place.channel},
+              epilogue);
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

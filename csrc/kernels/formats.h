@@ -1,0 +1,79 @@
+// What a product is computed in, and what happens to a finished sum.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ext {
+
+enum class ActivationKind : uint8_t { none, clamp, leaky_relu, hardsigmoid, hardswish, sigmoid, silu, gelu, gelu_tanh };
+
+struct Activation {
+  ActivationKind kind = ActivationKind::none;
+  double low = 0;  // clamp's lower bound, or leaky_relu's slope
+  double high = 0;
+};
+
+// output = activation(sum * scale + bias + residual * residual_scale). Null terms are left out.
+// `scale` and `bias` are indexed by channel, and `residual` like `output`.
+template <class T>
+struct FloatEpilogue {
+  T* output = nullptr;
+  const T* scale = nullptr;
+  const T* bias = nullptr;
+  const T* residual = nullptr;
+  T residual_scale = 1;
+  Activation activation;
+};
+
+enum class QuantOutput : uint8_t { int32, float32, bytes };
+
+// y = float(sum + offset) * scale + bias + (residual - residual_zero) * residual_scale, each step rounded.
+// An activation is followed by y *= after_activation. Bytes are round(clamp(y, low, high)) + zero_point.
+struct QuantEpilogue {
+  void* output = nullptr;
+  QuantOutput type = QuantOutput::int32;
+  const int32_t* offset = nullptr;
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+  const uint8_t* residual = nullptr;
+  float residual_scale = 1;
+  int32_t residual_zero = 0;
+  Activation activation;
+  float after_activation = 1;
+  float low = 0;
+  float high = 0;
+  int32_t zero_point = 0;
+};
+
+// A format names the types along a product. One multiply takes kUnit Operands and kUnit Weights for
+// each lane of Sums. Real is the float type in which weights are rearranged.
+template <class T>
+struct FloatFormat {
+  using Input = T;
+  using Operand = T;
+  using Weight = T;
+  using Sum = T;
+  using Real = T;
+  using Epilogue = FloatEpilogue<T>;
+  static constexpr int kUnit = 1;
+  static constexpr bool kInteger = false;
+};
+
+template <class OperandType, class WeightType>
+struct IntegerFormat {
+  using Input = uint8_t;
+  using Operand = OperandType;
+  using Weight = WeightType;
+  using Sum = int32_t;
+  using Real = float;
+  using Epilogue = QuantEpilogue;
+  static constexpr int kUnit = sizeof(Sum) / sizeof(Operand);
+  static constexpr bool kInteger = true;
+};
+
+using Float32 = FloatFormat<float>;
+using Float64 = FloatFormat<double>;
+using Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates
+using Quads = IntegerFormat<uint8_t, int8_t>;   // VNNI
+
+}  // namespace torch_ext

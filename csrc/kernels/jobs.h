@@ -1,0 +1,181 @@
+// The arguments of the kernels. Strides and offsets count elements.
+#pragma once
+
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/shape.h"
+#include "kernels/formats.h"
+
+namespace torch_ext {
+
+// Multiplies rows of input by one panel of weights. A row is read as `run_count` runs of `run_length`
+// elements, which is how a convolution needs no im2col buffer: a run is a tap, or a row of taps.
+template <class F>
+struct GemmJob {
+  const typename F::Operand* input = nullptr;
+  const int64_t* input_rows = nullptr;
+  int64_t rows = 0;
+  const int64_t* runs = nullptr;
+  int64_t run_count = 0;
+  int64_t run_length = 0;  // a multiple of F::kUnit
+
+  const typename F::Weight* weights = nullptr;  // whole vectors are read
+  int64_t weight_stride = 0;                    // from one unit of depth to the next
+  int64_t columns = 0;
+  const void* upcoming = nullptr;  // the next job's weights, fetched while this one computes
+
+  typename F::Sum* sums = nullptr;  // rows of whole vectors
+  int64_t sums_stride = 0;
+  bool add_sums = false;
+
+  // Column c of row r goes to output_rows[r] + channel + c. With no epilogue, it goes to `sums`.
+  const typename F::Epilogue* epilogue = nullptr;
+  const int64_t* output_rows = nullptr;
+  int64_t channel = 0;
+  bool cold_input = false;  // it may lie in another core's cache, or in memory
+};
+
+// Puts rows of values through an epilogue. Row r goes to output_rows[r], or else to r * output_stride.
+template <class T>
+struct RowsJob {
+  const T* input = nullptr;
+  int64_t input_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const int64_t* output_rows = nullptr;
+  int64_t output_stride = 0;
+  int64_t channel = 0;
+};
+
+// Output rows of a convolution whose groups fit inside one vector of channels.
+template <class F>
+struct DepthwiseJob {
+  // For each output row, the input row under each filter row; null for padding. Pixels start at channels.begin.
+  const typename F::Input* const* input_rows = nullptr;
+  int64_t filter_rows = 0;
+  int64_t pixel_stride = 0;
+  const typename F::Input* padding_pixel = nullptr;
+  Window window;
+  Range channels;  // at least one vector; the last vector overlaps the one before it
+  int64_t group_size = 1;
+  const typename F::Weight* weights = nullptr;  // [vector][filter row, or unit of them][tap][step in group][lane]
+
+  const typename F::Epilogue* epilogue = nullptr;
+  const int64_t* output_rows = nullptr;
+  int64_t rows = 0;
+  int64_t output_stride = 0;
+};
+
+// One row of a few output planes: sums[k][x] is the sum over steps of weights[step][k] * input[steps[step] + x].
+// Elements are whole units, and whole vectors are read and written.
+template <class F>
+struct PlanarJob {
+  const typename F::Sum* input = nullptr;
+  const int64_t* steps = nullptr;
+  int64_t step_count = 0;
+  const typename F::Weight* weights = nullptr;
+  int64_t planes = 0;
+  int64_t width = 0;
+  typename F::Sum* sums = nullptr;
+  int64_t sums_stride = 0;
+};
+
+// Transforms a row of Winograd tiles. Whole vectors of channels are read and written.
+template <class T>
+struct WinogradInputJob {
+  const T* input = nullptr;
+  int64_t row_stride = 0;
+  int64_t pixel_stride = 0;
+  int64_t tiles = 0;
+  int64_t channels = 0;
+  T* output = nullptr;
+  int64_t tile_stride = 0;
+  int64_t point_stride = 0;
+};
+
+// Transforms `count` pieces of filter, a whole number of vectors. A null tap is zero.
+template <class T>
+struct WinogradFilterJob {
+  const T* const* taps = nullptr;
+  int64_t count = 0;
+  T* output = nullptr;
+  int64_t point_stride = 0;
+};
+
+// Transforms a row of tiles back, and finishes its `rows` x `width` pixels.
+template <class F>
+struct WinogradOutputJob {
+  const typename F::Sum* sums = nullptr;
+  int64_t tile_stride = 0;
+  int64_t point_stride = 0;
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t columns = 0;
+  const typename F::Epilogue* epilogue = nullptr;
+  int64_t origin = 0;
+  int64_t row_stride = 0;
+  int64_t pixel_stride = 0;
+  int64_t channel = 0;
+};
+
+template <class T>
+struct Matrices {
+  T* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+};
+
+// c = alpha * a b + beta * c for a batch of rows x depth by depth x columns products.
+template <class T>
+struct Product {
+  Matrices<const T> a, b;
+  Matrices<T> c;  // its columns are adjacent
+  int64_t batch = 0, rows = 0, depth = 0, columns = 0;
+  T alpha = 1, beta = 0;
+};
+
+// to[c * to_stride + r] = from[r * from_stride + c]
+struct TransposeJob {
+  const void* from = nullptr;
+  int64_t from_stride = 0;
+  void* to = nullptr;
+  int64_t to_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// Pools `rows` of a dense tensor, counted through all of its images or planes.
+template <class T>
+struct PoolJob {
+  const T* input = nullptr;
+  T* output = nullptr;
+  int64_t images = 0;    // or planes
+  int64_t channels = 1;  // of a pixel
+  Window vertical, horizontal;
+  Range rows;
+};
+
+// output = (sum - count * zero_point) * scale / divisor. Bytes get their zero point back, and are rounded.
+struct Averaging {
+  void* output = nullptr;
+  bool bytes = false;
+  bool count_padding = false;  // in the divisor
+  int32_t zero_point = 0;
+  float scale = 1;
+};
+
+// For some rows of a neighbour list, what each row's own point gains, and what each entry's point gains.
+template <class T, class Index>
+struct ThreeBodyJob {
+  const T* x = nullptr;
+  const int64_t* row_starts = nullptr;  // for rows.begin ... rows.end
+  const Index* neighbors = nullptr;
+  Range rows;
+  T* row_terms = nullptr;
+  T* entry_terms = nullptr;
+  T* distances = nullptr;  // scratch for the longest row, and a vector more
+};
+
+}  // namespace torch_ext

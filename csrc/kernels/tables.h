@@ -1,0 +1,62 @@
+// Instantiates the kernels for the ISA whose simd header came first.
+#pragma once
+
+#include "kernels/average_pool.h"
+#include "kernels/depthwise.h"
+#include "kernels/gemm.h"
+#include "kernels/max_pool.h"
+#include "kernels/narrow_products.h"
+#include "kernels/peak.h"
+#include "kernels/planar.h"
+#include "kernels/target.h"
+#include "kernels/three_body.h"
+#include "kernels/transpose.h"
+#include "kernels/winograd.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+template <class F, int... WinogradTiles>
+consteval ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradTiles...>) {
+  return {
+      kLanes<typename F::Sum>,
+      kPanelVectors,
+      gemm<F>,
+      depthwise<F>,
+      planar<F>,
+      finish_rows<typename F::Sum>,
+      {{Winograd<WinogradTiles>::template filter<typename F::Real>,
+        Winograd<WinogradTiles>::template input<typename F::Operand>, Winograd<WinogradTiles>::template output<F>}...}};
+}
+
+template <class T>
+consteval PoolKernels<T> pool_kernels() {
+  return {max_pool_pixels<T>, max_pool_planes<T>};
+}
+
+template <class T>
+consteval FloatKernels<T> float_kernels() {
+  return {product_kernels<FloatFormat<T>>(std::make_integer_sequence<int, kWinogradTileCount>{}),
+          narrow_products<T>,
+          pool_kernels<T>(),
+          three_body<T, int32_t>,
+          three_body<T, int64_t>,
+          peak_loop<T>};
+}
+
+// A template, so that a VNNI target, which borrows these from its base, compiles none of them.
+template <class Float = float, class Double = double, class Byte = uint8_t>
+consteval CommonKernels common_kernels() {
+  return {float_kernels<Float>(),  float_kernels<Double>(), pool_kernels<std::make_signed_t<Byte>>(),
+          pool_kernels<Byte>(),    average_pool<Float>,     average_pool<Byte>,
+          finish_rows<Float>,      finish_rows<Byte>,       transpose_matrix<Byte>,
+          transpose_matrix<Float>, transpose_matrix<Double>};
+}
+
+template <class Packed = Quads>
+consteval IntegerKernels integer_kernels() {
+  IntegerKernels kernels{product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}};
+  if constexpr (kHasQuadDot) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
+  return kernels;
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,95 @@
+// The table of kernels that each target fills.
+#pragma once
+
+#include <cstdint>
+
+#include "base/cpu.h"
+#include "kernels/jobs.h"
+
+namespace torch_ext {
+
+// Winograd's F(outputs, taps) along one axis. A longer filter is cut into pieces of `taps`, which
+// share their input transforms, and so need outputs == taps.
+struct WinogradAxis {
+  int outputs;
+  int taps;
+  [[gnu::always_inline]] constexpr int points() const { return outputs + taps - 1; }
+};
+
+struct WinogradTile {
+  const char* name;
+  WinogradAxis vertical, horizontal;
+  [[gnu::always_inline]] constexpr int points() const { return vertical.points() * horizontal.points(); }
+};
+
+// Only the first is exact in integers.
+inline constexpr WinogradTile kWinogradTiles[] = {
+    {"winograd_2x2", {2, 3}, {2, 3}},   {"winograd_3x3", {3, 3}, {3, 3}}, {"winograd_4x4", {4, 3}, {4, 3}},
+    {"winograd_large", {4, 4}, {4, 4}}, {"winograd_row", {1, 1}, {4, 4}}, {"winograd_column", {4, 4}, {1, 1}},
+};
+inline constexpr int kWinogradTileCount = sizeof(kWinogradTiles) / sizeof(WinogradTile);
+
+template <class F>
+struct WinogradKernels {
+  void (*filter)(const WinogradFilterJob<typename F::Real>&) = nullptr;
+  void (*input)(const WinogradInputJob<typename F::Operand>&) = nullptr;
+  bool (*output)(const WinogradOutputJob<F>&) = nullptr;  // false if a sum was not finite
+};
+
+template <class F>
+struct ProductKernels {
+  int lanes = 0;          // of Sums
+  int panel_vectors = 0;  // the widest register tile
+  void (*gemm)(const GemmJob<F>&) = nullptr;
+  void (*depthwise)(const DepthwiseJob<F>&) = nullptr;
+  void (*planar)(const PlanarJob<F>&) = nullptr;
+  void (*finish)(const RowsJob<typename F::Sum>&, const typename F::Epilogue&) = nullptr;
+  WinogradKernels<F> winograd[kWinogradTileCount];
+};
+
+template <class T>
+struct PoolKernels {
+  void (*max_pixels)(const PoolJob<T>&) = nullptr;  // channels-last
+  void (*max_planes)(const PoolJob<T>&) = nullptr;  // contiguous
+};
+
+template <class T>
+struct FloatKernels {
+  ProductKernels<FloatFormat<T>> product;
+  void (*narrow_products)(const Product<T>&) = nullptr;  // columns fit one vector
+  PoolKernels<T> pool;
+  void (*three_body_32)(const ThreeBodyJob<T, int32_t>&) = nullptr;
+  void (*three_body_64)(const ThreeBodyJob<T, int64_t>&) = nullptr;
+  // Runs independent multiply-adds for the benchmarks' peak, and returns their number.
+  double (*peak_loop)(int64_t iterations) = nullptr;
+};
+
+// Everything that VNNI does not change.
+struct CommonKernels {
+  FloatKernels<float> float32;
+  FloatKernels<double> float64;
+  PoolKernels<int8_t> pool_int8;
+  PoolKernels<uint8_t> pool_uint8;
+  void (*average_floats)(const PoolJob<float>&, const Averaging&) = nullptr;
+  void (*average_bytes)(const PoolJob<uint8_t>&, const Averaging&) = nullptr;
+  void (*requantize_floats)(const RowsJob<float>&, const QuantEpilogue&) = nullptr;
+  void (*requantize_bytes)(const RowsJob<uint8_t>&, const QuantEpilogue&) = nullptr;
+  void (*transpose_1)(const TransposeJob&) = nullptr;  // by element size
+  void (*transpose_4)(const TransposeJob&) = nullptr;
+  void (*transpose_8)(const TransposeJob&) = nullptr;
+};
+
+struct IntegerKernels {
+  ProductKernels<Pairs> pairs;
+  ProductKernels<Quads> quads;  // empty without VNNI
+};
+
+struct Target {
+  const char* name;
+  Isa isa;
+  const CommonKernels* common;
+  const IntegerKernels* integer;
+  const Target* narrower = nullptr;  // with half the lanes, for channels that would leave these half empty
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,10 @@
+#define TORCH_EXT_TARGET generic
+#include "simd/generic.h"
+
+// The simd header comes first.
+#include "kernels/tables.h"
+
+namespace torch_ext::generic {
+extern constinit const CommonKernels kCommon = common_kernels();
+extern constinit const IntegerKernels kInteger = integer_kernels();
+}  // namespace torch_ext::generic

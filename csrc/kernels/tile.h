@@ -1,0 +1,53 @@
+// The register tile, and the multiply that each format feeds it with.
+#pragma once
+
+#include "kernels/formats.h"
+#include "simd/vector.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+template <class V, int Rows, int Cols>
+struct Tile {
+  V at[Rows][Cols];
+
+  // Calls visit(vector, row, column) for the whole tile.
+  template <class Visit>
+  void each(Visit&& visit) {
+    unroll<Rows>([&](auto row) { unroll<Cols>([&](auto col) { visit(at[row][col], row, col); }); });
+  }
+
+  void clear() {
+    each([](V& value, auto, auto) { value = V{}; });
+  }
+};
+
+template <class F>
+using Sums = Vec<typename F::Sum>;
+
+// One unit of operands or weights, in every lane.
+template <class F>
+inline Sums<F> broadcast_unit(const void* unit) {
+  return splat<Sums<F>>(load<typename F::Sum>(unit));
+}
+
+template <class F>
+inline Sums<F> accumulate(Sums<F> sum, Sums<F> operands, Sums<F> weights) {
+  if constexpr (F::kUnit == 4) {
+    return dot_quads(sum, operands, weights);
+  } else if constexpr (F::kUnit == 2) {
+    return dot_pairs(sum, operands, weights);
+  } else {
+    return fma(operands, weights, sum);
+  }
+}
+
+// Calls run(N) with `count`, from 1 to Largest, as a compile-time constant.
+template <int Largest, class Run>
+inline void with_constant(int64_t count, Run&& run) {
+  if constexpr (Largest > 1) {
+    if (count < Largest) return with_constant<Largest - 1>(count, run);
+  }
+  run(std::integral_constant<int, Largest>{});
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "kernels/jobs.h"
+#include "simd/shuffle.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+template <class V, bool Whole>
+[[gnu::flatten, gnu::noinline]] void transpose_squares(const TransposeJob& shared) {
+  using T = Element<V>;
+  constexpr int kSide = kLanesOf<V>;
+  const TransposeJob job = shared;
+  const int64_t height = Whole ? kSide : smaller(kSide, job.rows);
+  const int64_t width = Whole ? kSide : smaller(kSide, job.columns);
+  const auto square = [&](int64_t row, int64_t column) {
+    // The last square along an axis overlaps the one before it.
+    row = smaller(row, job.rows - height);
+    column = smaller(column, job.columns - width);
+    const T* from = static_cast<const T*>(job.from) + row * job.from_stride + column;
+    T* to = static_cast<T*>(job.to) + column * job.to_stride + row;
+    V block[kSide];
+    unroll<kSide>([&](auto i) {
+      block[i] = Whole ? load<V>(from) : i < height ? load_first<V>(from, width) : V{};
+      from += job.from_stride;
+    });
+    transpose(block);
+    unroll<kSide>([&](auto i) {
+      if constexpr (Whole) {
+        store(to, block[i]);
+      } else if (i < width) {
+        store_first(to, block[i], height);
+      }
+      to += job.to_stride;
+    });
+  };
+  // Follow the side whose rows lie farther apart: it is the one that is not in cache.
+  if (job.from_stride >= job.to_stride) {
+    for (int64_t row = 0; row < job.rows; row += kSide)
+      for (int64_t column = 0; column < job.columns; column += kSide) square(row, column);
+  } else {
+    for (int64_t column = 0; column < job.columns; column += kSide)
+      for (int64_t row = 0; row < job.rows; row += kSide) square(row, column);
+  }
+}
+
+// Takes the widest square that the shorter side fills by more than half.
+template <class T, int Bytes = sizeof(T) == 1 ? 16 : kVectorBytes>
+void transpose_matrix(const TransposeJob& job) {
+  using V = VecOf<T, Bytes / sizeof(T)>;
+  const int64_t side = smaller(job.rows, job.columns);
+  if (side >= kLanesOf<V>) return transpose_squares<V, true>(job);
+  if constexpr (Bytes > 16) {
+    if (2 * side <= kLanesOf<V>) return transpose_matrix<T, Bytes / 2>(job);
+  }
+  transpose_squares<V, false>(job);
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

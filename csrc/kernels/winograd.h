@@ -1,0 +1,112 @@
+// Winograd's three transforms in two dimensions. Each lane is a channel.
+#pragma once
+
+#include "kernels/cook_toom.h"
+#include "kernels/epilogue.h"
+#include "kernels/target.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+template <int TileIndex>
+class Winograd {
+  static constexpr WinogradTile kTile = kWinogradTiles[TileIndex];
+  using Down = CookToom<kTile.vertical.outputs, kTile.vertical.taps>;
+  using Across = CookToom<kTile.horizontal.outputs, kTile.horizontal.taps>;
+
+  // Transforms each column of a Height x Width block, then each resulting row.
+  template <class V, int Height, int Width, int NewHeight, int NewWidth>
+  static void separable(auto read, auto transform, auto write) {
+    V half[NewHeight][Width];
+    unroll<Width>([&](auto x) {
+      V column[Height];
+      V transformed[NewHeight];
+      unroll<Height>([&](auto y) { column[y] = read(y, x); });
+      transform(Down{}, column, transformed);
+      unroll<NewHeight>([&](auto y) { half[y][x] = transformed[y]; });
+    });
+    unroll<NewHeight>([&](auto y) {
+      V row[NewWidth];
+      transform(Across{}, half[y], row);
+      write(y, row);
+    });
+  }
+
+  template <class T>
+  static auto point_writer(T* first, int64_t point_stride) {
+    return [first, point_stride](int, const Vec<T>* row) mutable {
+      unroll<Across::kPoints>([&](auto x) {
+        store(first, row[x]);
+        first += point_stride;
+      });
+    };
+  }
+
+ public:
+  template <class T>
+  [[gnu::flatten]] static void filter(const WinogradFilterJob<T>& shared) {
+    using V = Vec<T>;
+    const WinogradFilterJob<T> job = shared;
+    for (int64_t i = 0; i < job.count; i += kLanes<T>) {
+      const auto read = [&](int y, int x) {
+        const T* tap = job.taps[y * Across::kTaps + x];
+        return tap == nullptr ? V{} : load<V>(tap + i);
+      };
+      separable<V, Down::kTaps, Across::kTaps, Down::kPoints, Across::kPoints>(
+          read, [](auto axis, const V* from, V* to) { axis.filter(from, to); },
+          point_writer(job.output + i, job.point_stride));
+    }
+  }
+
+  template <class T>
+  [[gnu::flatten]] static void input(const WinogradInputJob<T>& shared) {
+    using V = Vec<T>;
+    const WinogradInputJob<T> job = shared;
+    for (int64_t tile = 0; tile < job.tiles; ++tile) {
+      for (int64_t c = 0; c < job.channels; c += kLanes<T>) {
+        const T* corner = job.input + tile * Across::kOutputs * job.pixel_stride + c;
+        const auto read = [&](int y, int x) { return load<V>(corner + y * job.row_stride + x * job.pixel_stride); };
+        separable<V, Down::kPoints, Across::kPoints, Down::kPoints, Across::kPoints>(
+            read, [](auto axis, const V* from, V* to) { axis.input(from, to); },
+            point_writer(job.output + tile * job.tile_stride + c, job.point_stride));
+      }
+    }
+  }
+
+  template <class F>
+  [[gnu::flatten]] static bool output(const WinogradOutputJob<F>& shared) {
+    using V = Sums<F>;
+    const WinogradOutputJob<F> job = shared;
+    V poison{};  // stays zero until it meets a NaN or an infinity
+    for (int64_t left = 0, tile = 0; left < job.width; left += Across::kOutputs, ++tile) {
+      const int64_t width = smaller(Across::kOutputs, job.width - left);
+      for (int64_t c = 0; c < job.columns; c += kLanesOf<V>) {
+        const typename F::Sum* sums = job.sums + tile * job.tile_stride + c;
+        const auto read = [&](int y, int x) { return load<V>(sums + (y * Across::kPoints + x) * job.point_stride); };
+        const auto write = [&](int y, const V* row) {
+          if (y >= job.rows) return;
+          Tile<V, Across::kOutputs, 1> pixels;
+          int64_t offsets[Across::kOutputs];
+          V total{};
+          pixels.each([&](V& pixel, auto x, auto) {
+            offsets[x] = job.origin + y * job.row_stride + (left + x) * job.pixel_stride;
+            if constexpr (F::kInteger) {
+              pixel = row[x] >> 2;  // integer filters are doubled along each axis
+            } else {
+              pixel = row[x];
+              total = x == 0 ? pixel : total + pixel;
+            }
+          });
+          if constexpr (!F::kInteger) poison = fma(total, V{}, poison);
+          finish(pixels, *job.epilogue, {offsets, width, job.channel + c, smaller(kLanesOf<V>, job.columns - c)});
+        };
+        separable<V, Down::kPoints, Across::kPoints, Down::kOutputs, Across::kOutputs>(
+            read, [](auto axis, const V* from, V* to) { axis.output(from, to); }, write);
+      }
+    }
+    bool finite = true;
+    unroll<kLanesOf<V>>([&](auto lane) { finite &= poison[lane] == 0; });
+    return finite;
+  }
+};
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <type_traits>
+
+#include "base/parallel.h"
+#include "kernels/target.h"
+
+namespace torch_ext {
+
+// What a driver runs with. It is read once per call, so a change of settings never splits one.
+struct Context {
+  const Target* target = nullptr;
+  Threads threads;
+  bool strict = false;
+  const char* forced_algorithm = nullptr;  // for tests; ignored where it cannot serve the shape
+
+  template <class T>
+  const FloatKernels<T>& floats() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return target->common->float32;
+    } else {
+      return target->common->float64;
+    }
+  }
+
+  template <class F>
+  const ProductKernels<F>& products() const {
+    if constexpr (std::is_same_v<F, Pairs>) {
+      return target->integer->pairs;
+    } else if constexpr (std::is_same_v<F, Quads>) {
+      return target->integer->quads;
+    } else {
+      return floats<typename F::Sum>().product;
+    }
+  }
+};
+
+}  // namespace torch_ext

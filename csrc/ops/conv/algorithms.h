@@ -1,0 +1,25 @@
+// The convolution algorithms. Each takes a problem with at least one output and one input channel.
+#pragma once
+
+#include "ops/context.h"
+#include "ops/conv/problem.h"
+
+namespace torch_ext {
+
+// One matrix product for each group, on pixels where they lie.
+template <class F>
+void direct_conv(const Context& context, const ConvProblem<F>& problem);
+
+// For groups that fit inside one vector.
+template <class F>
+void depthwise_conv(const Context& context, const ConvProblem<F>& problem);
+
+// For groups with few output channels.
+template <class F>
+void planar_conv(const Context& context, const ConvProblem<F>& problem);
+
+// For stride 1. False if a sum was not finite: the transforms have then smeared it over its tile.
+template <class F>
+bool winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile);
+
+}  // namespace torch_ext

@@ -1,0 +1,45 @@
+// Cuts a convolution's outputs into cache-sized tasks, and deals them out to threads. No sum depends
+// on how they are cut, so this may depend on the thread count.
+#pragma once
+
+#include <array>
+
+#include "base/arithmetic.h"
+#include "base/shape.h"
+
+namespace torch_ext {
+
+using Box = std::array<Range, kAxes>;
+
+inline Extents extents_of(const Box& box) { return {box[0].size(), box[1].size(), box[2].size(), box[3].size()}; }
+inline Extents corner_of(const Box& box) { return {box[0].begin, box[1].begin, box[2].begin, box[3].begin}; }
+
+struct BlockRequest {
+  Extents extents{};           // in pixels, or tiles
+  int64_t size = 1;            // the most that one box should hold
+  int64_t rows = 1;            // the height that makes a box's halo affordable
+  int64_t columns = 1;         // the pieces of output channels that can run apart
+  int64_t slices = 1;          // the fewest slices to cut those into
+  bool heavy_weights = false;  // threads had better share the input than the weights
+};
+
+// A task is one box of pixels and one slice of columns.
+class Blocks {
+ public:
+  Blocks(const BlockRequest& request, int64_t threads);
+
+  int64_t boxes() const { return volume(parts_); }
+  int64_t tasks() const { return boxes() * slices_; }
+  Box box(int64_t task) const;
+  Range slice(int64_t task) const { return even_part(columns_, slices_, task / boxes()); }
+
+ private:
+  double imbalance(int64_t threads) const;
+
+  Extents extents_;
+  Extents parts_;
+  int64_t columns_;
+  int64_t slices_;
+};
+
+}  // namespace torch_ext

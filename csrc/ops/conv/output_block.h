@@ -1,0 +1,65 @@
+#pragma once
+
+#include "base/memory.h"
+#include "ops/conv/blocks.h"
+#include "ops/copy.h"
+
+namespace torch_ext {
+
+// Calls run(output) with the epilogue's output as a pointer to elements of the right size.
+template <class T, class Run>
+void with_output(const FloatEpilogue<T>& epilogue, Run run) {
+  run(epilogue.output);
+}
+template <class Run>
+void with_output(const QuantEpilogue& epilogue, Run run) {
+  if (epilogue.type == QuantOutput::bytes) return run(static_cast<uint8_t*>(epilogue.output));
+  run(static_cast<int32_t*>(epilogue.output));
+}
+
+// Where kernels write one box of outputs. They write channels-last, so any other layout is written to
+// scratch first, and transposed by flush().
+template <class F>
+class OutputBlock {
+ public:
+  // `first` is the offset of the box's first pixel in the output.
+  OutputBlock(const typename F::Epilogue& epilogue, const Layout& layout, int64_t first, const Extents& extents,
+              Range channels)
+      : final_(epilogue),
+        epilogue_(epilogue),
+        layout_(layout),
+        first_(first),
+        extents_(extents),
+        channels_(channels),
+        staged_(layout.channel_stride != 1),
+        strides_(staged_ ? dense_strides(extents, channels.size()) : layout.strides),
+        memory_(staged_ ? volume(extents) * channels.size() : 0) {
+    if (staged_) epilogue_.output = memory_.data();
+  }
+
+  const typename F::Epilogue* epilogue() const { return &epilogue_; }
+  const Extents& strides() const { return strides_; }
+  // The offset that channel 0 of the first pixel has.
+  int64_t origin() const { return staged_ ? -channels_.begin : first_; }
+
+  void flush(const Context& context) const {
+    if (!staged_) return;
+    with_output(final_, [&]<class T>(T* output) {
+      copy_pixels(context, reinterpret_cast<const T*>(memory_.data()), {strides_, 1},
+                  output + first_ + channels_.begin * layout_.channel_stride, layout_, extents_, channels_.size());
+    });
+  }
+
+ private:
+  const typename F::Epilogue& final_;
+  typename F::Epilogue epilogue_;
+  Layout layout_;
+  int64_t first_;
+  Extents extents_;
+  Range channels_;
+  bool staged_;
+  Extents strides_;
+  Scratch<typename F::Sum> memory_;
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "ops/conv/packing.h"
+#include "ops/panels.h"
+
+namespace torch_ext {
+
+// The panels of all of a filter's groups, numbered through.
+class FilterPanels {
+ public:
+  template <class F>
+  FilterPanels(const ProductKernels<F>& kernels, const ConvShape& shape)
+      : panels_(kernels, shape.group_outputs()),
+        groups_(shape.groups),
+        group_inputs_(shape.group_inputs()),
+        group_outputs_(shape.group_outputs()) {}
+
+  int64_t count() const { return groups_ * panels_.count(); }
+  int64_t widest() const { return panels_.widest(); }
+  int64_t padded_columns() const { return groups_ * panels_.padded_columns(); }
+  int64_t group(int64_t panel) const { return panel / panels_.count(); }
+
+  FilterColumns columns(int64_t panel) const {
+    const Range columns = panels_.columns(panel % panels_.count());
+    const int64_t first = group(panel) * group_outputs_;
+    return {{first + columns.begin, first + columns.end}, panels_.width(panel % panels_.count())};
+  }
+  int64_t padded_begin(int64_t panel) const {
+    return group(panel) * panels_.padded_columns() + panels_.columns(panel % panels_.count()).begin;
+  }
+
+  // The channels that a slice of panels reads and writes.
+  Range inputs(Range slice) const {
+    return {group(slice.begin) * group_inputs_, (group(slice.end - 1) + 1) * group_inputs_};
+  }
+  Range outputs(Range slice) const {
+    return {columns(slice.begin).channels.begin, columns(slice.end - 1).channels.end};
+  }
+
+ private:
+  Panels panels_;
+  int64_t groups_, group_inputs_, group_outputs_;
+};
+
+// Hands out packed panels of `depth` Weights for each column. A filter that is not kept, and whose
+// panels are each used once, is packed a panel at a time, straight into the cache.
+template <class Weight, class Pack>
+class PanelWeights {
+ public:
+  PanelWeights(const Context& context, const Filter& filter, const PackingKey& key, const FilterPanels& panels,
+               int64_t depth, bool used_once, Pack pack)
+      : panels_(panels), depth_(depth), pack_(pack) {
+    if (used_once && filter.kept == nullptr) return;
+    packed_ =
+        packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth), panels.count(),
+                              [&](int64_t panel, Weight* all) { pack(panels.columns(panel), all + offset(panel)); });
+  }
+
+  int64_t scratch_size() const { return packed_ ? 0 : panels_.widest() * depth_; }
+
+  const Weight* get(int64_t panel, const Scratch<Weight>& scratch) const {
+    if (packed_) return static_cast<const Weight*>(packed_.get()) + offset(panel);
+    pack_(panels_.columns(panel), scratch.data());
+    return scratch.data();
+  }
+
+  // The weights that follow `panel` in a thread that walks `slice` for box after box.
+  const Weight* after(int64_t panel, Range slice) const {
+    if (!packed_) return nullptr;
+    return static_cast<const Weight*>(packed_.get()) + offset(panel + 1 < slice.end ? panel + 1 : slice.begin);
+  }
+
+ private:
+  int64_t offset(int64_t panel) const { return panels_.padded_begin(panel) * depth_; }
+
+  const FilterPanels& panels_;
+  int64_t depth_;
+  Pack pack_;
+  Buffer packed_;
+};
+
+}  // namespace torch_ext

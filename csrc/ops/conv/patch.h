@@ -1,0 +1,142 @@
+// A patch is the part of the input that one box of outputs reads, with its padding filled in.
+// It is cache-sized: no operator pads, widens or transposes a whole image.
+#pragma once
+
+#include <algorithm>
+
+#include "base/memory.h"
+#include "ops/conv/blocks.h"
+#include "ops/conv/problem.h"
+#include "ops/copy.h"
+
+namespace torch_ext {
+
+// Along one axis, a patch is `segments` segments of `length` pixels. Pixel i of segment s is
+// input pixel origin + s * segment_step + i * step.
+struct PatchAxis {
+  int64_t origin = 0;
+  int64_t length = 1;
+  int64_t step = 1;
+  int64_t segments = 1;
+  int64_t segment_step = 0;
+  int64_t output_step = 1;  // patch pixels between the windows of adjacent outputs
+  int64_t tap_step = 1;     // and between adjacent taps
+
+  int64_t size() const { return segments * length; }
+  int64_t source(int64_t index) const {
+    return segments == 1 ? origin + index * step : origin + index / length * segment_step + index % length * step;
+  }
+};
+using Region = std::array<PatchAxis, kAxes>;
+
+// One segment for each tap, so that a large stride or dilation costs no memory.
+inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
+  const int64_t origin = outputs.begin * window.stride - window.padding;
+  return {origin, outputs.size(), window.stride, window.taps, window.dilation, 1, outputs.size()};
+}
+
+inline Region region_under(const ConvShape& shape, const Box& box) {
+  Region region;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const Window& window = shape.axes[axis];
+    region[axis] = unfolded_axis(window, box[axis]);
+    const int64_t span = (box[axis].size() - 1) * window.stride + (window.taps - 1) * window.dilation + 1;
+    // Adjacent pixels of a row copy as vectors, which pays for some that no tap reads.
+    if (span <= region[axis].size() * (axis == kWidth ? 2 : 1)) {
+      region[axis] = {region[axis].origin, span, 1, 1, 0, window.stride, window.dilation};
+    }
+  }
+  return region;
+}
+
+inline Extents extents_of(const Region& region) {
+  return {region[0].size(), region[1].size(), region[2].size(), region[3].size()};
+}
+
+// Strides scaled by each axis's output_step or tap_step.
+inline Extents stepped(const Extents& strides, const Region& region, int64_t PatchAxis::* step) {
+  Extents result;
+  for (int axis = 0; axis < kAxes; ++axis) result[axis] = strides[axis] * (region[axis].*step);
+  return result;
+}
+
+// Copies `channels` of the region into `to`.
+template <class T>
+void gather_patch(const Context& context, const ConvShape& shape, const Source<T>& source, const Region& region,
+                  Range channels, T* to, const Layout& layout) {
+  const PatchAxis& across = region[kWidth];
+  const int64_t count = channels.size();
+  const auto pad = [&](T* pixels, int64_t width) {
+    if (width == 0) return;
+    const Strided<T> target{pixels, layout.strides[kWidth], layout.channel_stride};
+    if (source.padding_pixel != nullptr) {
+      copy_matrix<T>(context, {source.padding_pixel + channels.begin, 0, 1}, target, width, count);
+    } else if (layout.channel_stride == 1) {
+      std::fill_n(pixels, width * target.row_stride, T{0});
+    } else {
+      for (int64_t c = 0; c < count; ++c) std::fill_n(pixels + c * layout.channel_stride, width, T{0});
+    }
+  };
+  for_each_row(extents_of(region), [&](const Extents& row) {
+    T* pixels = to + offset_of(row, layout.strides);
+    Extents at{};
+    for (const int axis : {kBatch, kDepth, kHeight}) {
+      at[axis] = region[axis].source(row[axis]);
+      if (at[axis] < 0 || at[axis] >= shape.axes[axis].input) return pad(pixels, across.size());
+    }
+    for (int64_t segment = 0; segment < across.segments; ++segment, pixels += across.length * layout.strides[kWidth]) {
+      const int64_t origin = across.origin + segment * across.segment_step;
+      const Range inside = indices_inside(origin, across.step, across.length, shape.axes[kWidth].input);
+      pad(pixels, inside.begin);
+      if (inside.size() > 0) {
+        at[kWidth] = origin + inside.begin * across.step;
+        const T* from =
+            source.data + offset_of(at, source.layout.strides) + channels.begin * source.layout.channel_stride;
+        const int64_t step = inside.size() > 1 ? across.step * source.layout.strides[kWidth] : 0;
+        copy_matrix<T>(context, {from, step, source.layout.channel_stride},
+                       {pixels + inside.begin * layout.strides[kWidth], layout.strides[kWidth], layout.channel_stride},
+                       inside.size(), count);
+      }
+      pad(pixels + inside.end * layout.strides[kWidth], across.length - inside.end);
+    }
+  });
+}
+
+// A channels-last patch of Operands, whose pixels lie `pixel_stride` apart. A vector may be read from any element.
+template <class Operand>
+class Patch {
+ public:
+  template <class Input>
+  Patch(const Context& context, const ConvShape& shape, const Source<Input>& source, const Region& region,
+        Range channels, int64_t pixel_stride)
+      : strides_(dense_strides(extents_of(region), pixel_stride)),
+        size_(checked_product(strides_[kBatch], region[kBatch].size())),
+        memory_(size_ + kSlack) {
+    Operand* operands = memory_.data();
+    const int64_t size = size_;
+    std::fill_n(operands + size, kSlack, Operand{0});
+    const uint8_t shift = source.is_signed ? 128 : 0;
+    if constexpr (std::is_same_v<Input, Operand>) {
+      gather_patch(context, shape, source, region, channels, operands, {strides_, 1});
+      if constexpr (std::is_same_v<Operand, uint8_t>) {
+        if (source.is_signed) std::for_each(operands, operands + size, [shift](uint8_t& byte) { byte ^= shift; });
+      }
+    } else {
+      const Scratch<Input> bytes(size);
+      gather_patch(context, shape, source, region, channels, bytes.data(), {strides_, 1});
+      std::transform(bytes.data(), bytes.data() + size, operands, [shift](uint8_t byte) { return byte ^ shift; });
+    }
+  }
+
+  const Operand* data() const { return memory_.data(); }
+  const Extents& strides() const { return strides_; }
+
+ private:
+  static constexpr int64_t kSlack = kCacheLine / sizeof(Operand);
+
+  Extents strides_;
+  int64_t size_;
+  Scratch<Operand> memory_;
+};
+
+}  // namespace torch_ext

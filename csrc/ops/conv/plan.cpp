@@ -1,0 +1,153 @@
+#include "ops/conv/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace torch_ext {
+namespace {
+
+// Costs, for one vector, in the time of one vector multiply. They are fitted to the sweep benchmark.
+constexpr double kCopyCost = 3;
+constexpr double kTransposeCost = 7;
+constexpr double kFinishCost = 4;
+constexpr double kPartialFinishCost = 3;  // more, where channels do not fill the vector
+constexpr double kTransformCost = 5;      // for each point of a Winograd tile, in or out
+constexpr double kStreamCost = 10;        // a weight that comes from beyond L2
+constexpr double kUnalignedCost = 2;
+constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
+constexpr double kTileStartCost = 3;      // for each accumulator
+
+constexpr double kCachedWeights = 128 << 10;  // elements that stay in L2
+constexpr double kImpossible = std::numeric_limits<double>::infinity();
+
+// The sizes that costs are made of, as doubles.
+struct Work {
+  explicit Work(const PlanRequest& request)
+      : lanes(static_cast<double>(request.lanes)),
+        groups(static_cast<double>(request.shape.groups)),
+        taps(static_cast<double>(request.shape.taps())),
+        pixels(static_cast<double>(volume(request.shape.outputs()))),
+        inputs(static_cast<double>(request.shape.group_inputs())),
+        outputs(static_cast<double>(request.shape.group_outputs())),
+        units(std::ceil(inputs / static_cast<double>(request.unit))),
+        vectors(std::ceil(outputs / lanes)),
+        multiply(vectors == 1 ? kNarrowPanelCost : 1),
+        finish(kFinishCost * vectors + (request.shape.group_outputs() % request.lanes != 0 ? kPartialFinishCost : 0)) {}
+
+  double lanes, groups, taps, pixels;
+  double inputs, outputs, units, vectors;  // of one group
+  double multiply, finish;
+};
+
+// Multiplying `rows` by `weights` vectors, which arrive while earlier ones are multiplied.
+double product_cost(const PlanRequest& request, const Work& work, double rows, double weights) {
+  const double multiplies = rows * weights * work.multiply;
+  const double fetch = weights * work.lanes > kCachedWeights ? weights * kStreamCost : 0;
+  const double plain_weights = work.groups * work.taps * work.inputs * work.vectors;
+  const double packing = request.weights_kept ? 0
+                                              : plain_weights * kTransposeCost + weights * kTransformCost +
+                                                    (weights > plain_weights ? fetch : 0);
+  return std::max(multiplies, fetch) + std::min(multiplies, fetch) / 4 + packing;
+}
+
+double direct_cost(const PlanRequest& request, const Work& work) {
+  return product_cost(request, work, work.pixels, work.groups * work.taps * work.units * work.vectors) +
+         work.pixels * work.groups * (work.finish + work.vectors * kTileStartCost);
+}
+
+double depthwise_cost(const PlanRequest& request, const Work& work) {
+  const ConvShape& shape = request.shape;
+  const int64_t size = shape.group_inputs();
+  const int64_t step = request.unit == 4 && size > 1 ? 4 : 1;
+  if (shape.in_channels != shape.out_channels || shape.in_channels < request.lanes) return kImpossible;
+  if (request.lanes % size != 0 || size % step != 0 || (size == request.lanes && size > 1)) return kImpossible;
+  const double steps = work.taps * static_cast<double>(size) / static_cast<double>(step);
+  const double rows_share =
+      (1 + 1 / static_cast<double>(request.unit)) / 2;  // an integer multiply takes several filter rows
+  return work.pixels * std::ceil(work.groups * work.inputs / work.lanes) *
+         (steps * (size > 1 ? 1.25 : rows_share) + kFinishCost);
+}
+
+double planar_cost(const PlanRequest& request, const Work& work) {
+  const Window& across = request.shape.axes[kWidth];
+  const auto width = static_cast<double>(across.output);
+  const double vectors = work.pixels / width * std::ceil(width / work.lanes);
+  // At a stride, each tap is gathered one element at a time.
+  const double staging = across.stride > 1 ? work.lanes * work.taps / 2 : 2 * kTransposeCost;
+  const double step =
+      std::max(work.outputs, kUnalignedCost * std::ceil(work.outputs / 4)) * (width > work.lanes ? 1.2 : 2);
+  return work.groups * vectors *
+         (work.units * (work.taps * step + staging) + work.outputs * (kFinishCost + 3 * kTransposeCost));
+}
+
+double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
+  const ConvShape& shape = request.shape;
+  const Window& depth = shape.axes[kDepth];
+  if (depth.taps != 1 || depth.stride != 1 || depth.dilation != 1) return kImpossible;
+  auto tiles = static_cast<double>(shape.axes[kBatch].output * depth.output);
+  double transformed = tiles;
+  double pieces = 1;
+  double phases = 1;
+  for (const int axis : {kHeight, kWidth}) {
+    const Window& window = shape.axes[axis];
+    const WinogradAxis& piece = axis == kHeight ? tile.vertical : tile.horizontal;
+    const int64_t count = ceil_div(window.taps, piece.taps);
+    if (window.stride != 1 || (count > 1 && piece.outputs != piece.taps)) return kImpossible;
+    if (piece.taps > 1 && window.taps == 1) return kImpossible;
+    const int64_t axis_phases = smaller(window.dilation, window.output);
+    const int64_t per_phase = ceil_div(ceil_div(window.output, window.dilation), piece.outputs);
+    tiles *= static_cast<double>(axis_phases * per_phase);
+    transformed *= static_cast<double>(axis_phases * (per_phase + count - 1));
+    pieces *= static_cast<double>(count);
+    phases *= static_cast<double>(axis_phases);
+  }
+  const double points = tile.points();
+  const double weights = work.groups * points * pieces * work.units * work.vectors;
+  const double input_vectors = std::ceil(work.groups * work.units / work.lanes);
+  const double refetch = weights * work.lanes > kCachedWeights ? (phases - 1) * weights * kStreamCost / 4 : 0;
+  return product_cost(request, work, tiles, weights) + refetch +
+         transformed * input_vectors * points * (kTransformCost + kCopyCost / 2) +
+         tiles * work.groups * work.vectors * points * (kTransformCost + kTileStartCost) +
+         work.pixels * work.groups * work.finish;
+}
+
+}  // namespace
+
+Plan plan_convolution(const PlanRequest& request) {
+  const Work work(request);
+  Plan best{Algorithm::direct, 0, kImpossible};
+  const auto consider = [&](Plan plan) {
+    if (request.forced == algorithm_name(plan) && plan.cost != kImpossible) plan.cost = 0;
+    if (plan.cost < best.cost) best = plan;
+  };
+  consider({Algorithm::direct, 0, direct_cost(request, work)});
+  consider({Algorithm::depthwise, 0, depthwise_cost(request, work)});
+  consider({Algorithm::planar, 0, planar_cost(request, work)});
+  for (int tile = 0; tile < request.winograd_tiles; ++tile) {
+    consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile])});
+  }
+  return best;
+}
+
+const char* algorithm_name(const Plan& plan) {
+  static constexpr const char* kNames[] = {"direct", "depthwise", "planar"};
+  return plan.algorithm == Algorithm::winograd ? kWinogradTiles[plan.tile].name
+                                               : kNames[static_cast<int>(plan.algorithm)];
+}
+
+std::vector<const char*> algorithm_names() {
+  std::vector<const char*> names;
+  for (const Algorithm algorithm : {Algorithm::direct, Algorithm::depthwise, Algorithm::planar}) {
+    names.push_back(algorithm_name({algorithm}));
+  }
+  for (int tile = 0; tile < kWinogradTileCount; ++tile) names.push_back(algorithm_name({Algorithm::winograd, tile}));
+  return names;
+}
+
+const char*& latest_algorithm() {
+  thread_local const char* name = "";
+  return name;
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "base/shape.h"
+#include "kernels/formats.h"
+
+namespace torch_ext {
+
+class PackedWeights;
+
+template <class T>
+struct Source {
+  const T* data = nullptr;
+  Layout layout;
+  const T* padding_pixel = nullptr;  // what padding stands for in each channel; null for zero
+  bool is_signed = false;            // int8, which staging shifts by 128 into uint8
+};
+
+// Plain weights, as the user holds them.
+struct Filter {
+  const void* data = nullptr;
+  Layout layout;
+  bool is_signed = false;                // int8 rather than uint8
+  const int32_t* zero_points = nullptr;  // one for each output channel
+  PackedWeights* kept = nullptr;         // null if no packing outlives the call
+  int64_t part = 0;                      // tells apart the filters that are cut from one weight
+};
+
+// A residual has the output's layout, which is then channels-last.
+template <class Input, class Epilogue>
+struct Convolution {
+  ConvShape shape;
+  Source<Input> input;
+  Filter filter;
+  Epilogue epilogue;
+  Layout output;
+};
+
+template <class F>
+using ConvProblem = Convolution<typename F::Input, typename F::Epilogue>;
+
+}  // namespace torch_ext

@@ -1,0 +1,215 @@
+// Winograd convolution, one box of tiles at a time: transform its input, multiply at each point of the
+// tile, and transform back. A dilated convolution is an undilated one on each phase of the image.
+#include <atomic>
+
+#include "ops/conv/algorithms.h"
+#include "ops/conv/output_block.h"
+#include "ops/conv/panel_weights.h"
+#include "ops/conv/patch.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr int64_t kSmallWeights = 640 << 10;  // bytes that stay in L2; larger ones stream through it for each box
+constexpr int64_t kFewTiles = 24;             // in a box, whose input and sums then fit L2 beside small weights
+constexpr int64_t kManyTiles = 50;            // enough multiplies for each streamed weight to hide its fetch
+constexpr int64_t kPackedInputs = 16;         // channels whose filters are transformed at a time, inside L1 or L2
+
+template <class F>
+class WinogradConv {
+  using Operand = typename F::Operand;
+  using Weight = typename F::Weight;
+  using Real = typename F::Real;
+
+ public:
+  WinogradConv(const Context& context, const ConvProblem<F>& problem, int tile)
+      : context_(context),
+        problem_(problem),
+        shape_(problem.shape),
+        products_(context.products<F>()),
+        kernels_(products_.winograd[tile]),
+        tile_(kWinogradTiles[tile]),
+        axes_{WinogradAxis{1, 1}, WinogradAxis{1, 1}, tile_.vertical, tile_.horizontal},
+        panels_(products_, shape_),
+        run_length_(round_up(shape_.group_inputs(), F::kUnit)) {
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Window& window = shape_.axes[axis];
+      pieces_[axis] = ceil_div(window.taps, axes_[axis].taps);
+      phases_[axis] = smaller(window.dilation, window.output);
+      tiles_[axis] = ceil_div(ceil_div(window.output, window.dilation), axes_[axis].outputs);
+    }
+    // One spare row keeps the points of a panel out of each other's cache sets.
+    point_depth_ = volume(pieces_) * run_length_ + F::kUnit;
+  }
+
+  bool run() const {
+    const int64_t depth = tile_.points() * point_depth_;
+    const int64_t weight_count = checked_product(depth, panels_.padded_columns());
+    const int64_t phases = volume(phases_);
+    const Threads threads = context_.threads.worth(static_cast<double>(weight_count) / F::kUnit / products_.lanes *
+                                                   static_cast<double>(volume(tiles_) * phases));
+    const bool streamed = weight_count * static_cast<int64_t>(sizeof(Weight)) > kSmallWeights;
+    const Blocks blocks(
+        {.extents = tiles_,
+         .size = (streamed ? kManyTiles : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
+         .rows = pieces_[kHeight],
+         .columns = panels_.count(),
+         .heavy_weights = streamed && shape_.group_outputs() > volume(tiles_)},
+        phases % threads.count == 0 ? 1 : threads.count);
+    const auto pack = [&](FilterColumns columns, Weight* to) { pack_panel(columns, to); };
+    const PanelWeights<Weight, decltype(pack)> weights(context_, problem_.filter, {&kernels_, shape_.groups}, panels_,
+                                                       depth, blocks.boxes() * phases == 1, pack);
+    std::atomic<bool> finite = true;
+    threads.share(blocks.tasks() * phases, [&](int64_t i) {
+      const int64_t task = i % blocks.tasks();
+      const int64_t phase = i / blocks.tasks();
+      const Extents shift{0, 0, phase / phases_[kWidth], phase % phases_[kWidth]};
+      if (finite && !compute(blocks.box(task), shift, blocks.slice(task), weights)) finite = false;
+    });
+    return finite;
+  }
+
+ private:
+  // Writes [point][piece][unit of depth][width][kUnit].
+  void pack_panel(FilterColumns columns, Weight* to) const {
+    const int64_t width = columns.width;
+    const int64_t filter_height = shape_.axes[kHeight].taps;
+    const int64_t filter_width = shape_.axes[kWidth].taps;
+    const Scratch<Real> plain(shape_.taps() * kPackedInputs * width);
+    const Scratch<Real> transformed(F::kInteger ? tile_.points() * kPackedInputs * width : 0);
+    const Scratch<const Real*> taps(int64_t{tile_.vertical.taps} * tile_.horizontal.taps);
+    for (int64_t c = 0; c < shape_.group_inputs(); c += kPackedInputs) {
+      const Range inputs{c, smaller(c + kPackedInputs, shape_.group_inputs())};
+      const int64_t count = inputs.size() * width;
+      read_filter<F>(context_, shape_, problem_.filter, columns, inputs, plain.data());
+      for (int64_t piece = 0; piece < volume(pieces_); ++piece) {
+        for (int tap = 0; tap < tile_.vertical.taps * tile_.horizontal.taps; ++tap) {
+          const int64_t y = piece / pieces_[kWidth] * tile_.vertical.taps + tap / tile_.horizontal.taps;
+          const int64_t x = piece % pieces_[kWidth] * tile_.horizontal.taps + tap % tile_.horizontal.taps;
+          taps[tap] = y < filter_height && x < filter_width ? &plain[(y * filter_width + x) * count] : nullptr;
+        }
+        Weight* first = to + (piece * run_length_ + c) * width;
+        if constexpr (F::kInteger) {
+          // The transform halves twice, so four times the filter stays whole.
+          std::for_each(plain.data(), plain.data() + shape_.taps() * count, [](float& weight) { weight *= 4; });
+          kernels_.filter({taps.data(), count, transformed.data(), count});
+          for (int point = 0; point < tile_.points(); ++point) {
+            interleave_units<F>(&transformed[point * count], inputs.size(), width,
+                                first + point * point_depth_ * width);
+          }
+        } else {
+          kernels_.filter({taps.data(), count, first, point_depth_ * width});
+        }
+      }
+    }
+  }
+
+  template <class Weights>
+  bool compute(Box box, const Extents& phase, Range slice, const Weights& weights) const {
+    // Piece p of tile t reads the transformed input of tile t + p, so the grid of those is a little larger.
+    Region region;
+    Extents grid{};
+    Extents pixels{};
+    Layout layout = problem_.output;
+    int64_t first_pixel = 0;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Window& window = shape_.axes[axis];
+      const int64_t size = axes_[axis].outputs;
+      const int64_t first = phase[axis] + box[axis].begin * size * window.dilation;
+      if (first >= window.output) return true;
+      pixels[axis] = smaller(box[axis].size() * size, ceil_div(window.output - first, window.dilation));
+      box[axis].end = box[axis].begin + ceil_div(pixels[axis], size);
+      grid[axis] = box[axis].size() + pieces_[axis] - 1;
+      region[axis] = {first - window.padding, grid[axis] * size + axes_[axis].taps - 1, window.dilation};
+      first_pixel += first * layout.strides[axis];
+      layout.strides[axis] *= window.dilation;
+    }
+    const Extents extents = extents_of(box);
+    const int64_t tiles = volume(extents);
+    const Range inputs = panels_.inputs(slice);
+
+    // Spare cache lines keep the tiles, and the points, out of each other's cache sets.
+    constexpr int64_t kLine = kCacheLine / sizeof(Operand);
+    const Extents grid_strides = dense_strides(grid, (ceil_div(inputs.size() + F::kUnit - 1, kLine) | 1) * kLine);
+    const int64_t point_stride = (volume(grid) | 1) * grid_strides[kWidth];
+    const Scratch<Operand> transformed(tile_.points() * point_stride);
+    {
+      const Patch<Operand> patch(context_, shape_, problem_.input, region, inputs, inputs.size());
+      for_each_row(grid, [&](Extents row) {
+        Operand* output = &transformed[offset_of(row, grid_strides)];
+        row[kHeight] *= tile_.vertical.outputs;
+        kernels_.input({patch.data() + offset_of(row, patch.strides()), patch.strides()[kHeight], inputs.size(),
+                        grid[kWidth], inputs.size(), output, grid_strides[kWidth], point_stride});
+      });
+    }
+
+    const Scratch<int64_t> offsets(tiles + volume(pieces_));
+    list_offsets(extents, grid_strides, 0, offsets.data());
+    list_offsets(pieces_, grid_strides, 0, &offsets[tiles]);
+    const int64_t sums_stride = tiles * panels_.widest() + kCacheLine / sizeof(typename F::Sum);
+    const Scratch<typename F::Sum> sums(tile_.points() * sums_stride);
+    const Scratch<Weight> fresh_weights(weights.scratch_size());
+    bool finite = true;
+    for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
+      const FilterColumns columns = panels_.columns(panel);
+      const int64_t width = columns.width;
+      GemmJob<F> job{.input_rows = offsets.data(),
+                     .rows = tiles,
+                     .runs = &offsets[tiles],
+                     .run_count = volume(pieces_),
+                     .run_length = run_length_,
+                     .weights = weights.get(panel, fresh_weights),
+                     .weight_stride = width * F::kUnit,
+                     .columns = columns.channels.size(),
+                     .sums_stride = width};
+      const int64_t group_start = panels_.group(panel) * shape_.group_inputs() - inputs.begin;
+      for (int point = 0; point < tile_.points(); ++point) {
+        const Weight* next = job.weights + point_depth_ * width;
+        job.input = &transformed[point * point_stride + group_start];
+        job.upcoming = point + 1 < tile_.points() ? next : weights.after(panel, slice);
+        job.sums = &sums[point * sums_stride];
+        multiply_panel(products_, job);
+        job.weights = next;
+      }
+
+      const OutputBlock<F> output(problem_.epilogue, layout, first_pixel, pixels, columns.channels);
+      for_each_row(extents, [&](Extents row) {
+        const int64_t first_sum = offset_of(row, dense_strides(extents, width));
+        row[kHeight] *= tile_.vertical.outputs;
+        finite &= kernels_.output({&sums[first_sum], width, sums_stride, pixels[kHeight] - row[kHeight], pixels[kWidth],
+                                   columns.channels.size(), output.epilogue(),
+                                   output.origin() + offset_of(row, output.strides()), output.strides()[kHeight],
+                                   output.strides()[kWidth], columns.channels.begin});
+      });
+      output.flush(context_);
+    }
+    return finite;
+  }
+
+  const Context& context_;
+  const ConvProblem<F>& problem_;
+  const ConvShape& shape_;
+  const ProductKernels<F>& products_;
+  const WinogradKernels<F>& kernels_;
+  const WinogradTile tile_;
+  const std::array<WinogradAxis, kAxes> axes_;
+  const FilterPanels panels_;
+  const int64_t run_length_;
+  Extents pieces_{};  // of the filter
+  Extents phases_{};  // of the dilation
+  Extents tiles_{};   // in one phase
+  int64_t point_depth_ = 0;
+};
+
+}  // namespace
+
+template <class F>
+bool winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile) {
+  return WinogradConv<F>(context, problem, tile).run();
+}
+
+template bool winograd_conv<Float32>(const Context&, const ConvProblem<Float32>&, int);
+template bool winograd_conv<Float64>(const Context&, const ConvProblem<Float64>&, int);
+template bool winograd_conv<Pairs>(const Context&, const ConvProblem<Pairs>&, int);
+
+}  // namespace torch_ext

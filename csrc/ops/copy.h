@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "ops/context.h"
+
+namespace torch_ext {
+
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  Strided transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Copies a matrix between any two layouts, with vectors wherever each side has adjacent elements.
+template <class T>
+void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, int64_t rows, int64_t columns) {
+  if (rows <= 0 || columns <= 0) return;
+  if (columns == 1 || (rows > 1 && from.column_stride != 1 && from.row_stride == 1)) {
+    from = from.transposed();
+    to = to.transposed();
+    std::swap(rows, columns);
+  }
+  if (from.column_stride == 1 && to.column_stride == 1) {
+    if (from.row_stride == columns && to.row_stride == columns) columns *= std::exchange(rows, 1);
+    for (int64_t r = 0; r < rows; ++r) {
+      std::memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride, columns * sizeof(T));
+    }
+  } else if (from.column_stride == 1 && to.row_stride == 1 && rows > 1) {
+    const CommonKernels& kernels = *context.target->common;
+    const auto transpose = sizeof(T) == 1   ? kernels.transpose_1
+                           : sizeof(T) == 4 ? kernels.transpose_4
+                                            : kernels.transpose_8;
+    transpose({from.data, from.row_stride, to.data, to.column_stride, rows, columns});
+  } else {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t c = 0; c < columns; ++c) {
+        std::memcpy(to.data + r * to.row_stride + c * to.column_stride,
+                    from.data + r * from.row_stride + c * from.column_stride, sizeof(T));
+      }
+    }
+  }
+}
+
+// Copies a block of pixels between any two layouts.
+template <class T>
+void copy_pixels(const Context& context, const T* from, const Layout& from_layout, T* to, const Layout& to_layout,
+                 Extents extents, int64_t channels) {
+  // Rows that follow each other on both sides are one long row, which fills more vectors.
+  const auto rows_adjoin = [&](const Layout& layout) {
+    return layout.strides[kHeight] == extents[kWidth] * layout.strides[kWidth];
+  };
+  if (rows_adjoin(from_layout) && rows_adjoin(to_layout)) extents[kWidth] *= std::exchange(extents[kHeight], 1);
+  for_each_row(extents, [&](const Extents& row) {
+    copy_matrix<T>(
+        context, {from + offset_of(row, from_layout.strides), from_layout.strides[kWidth], from_layout.channel_stride},
+        {to + offset_of(row, to_layout.strides), to_layout.strides[kWidth], to_layout.channel_stride}, extents[kWidth],
+        channels);
+  });
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,63 @@
+// A panel is the columns of a weight matrix that one register tile covers.
+#pragma once
+
+#include "ops/context.h"
+
+namespace torch_ext {
+
+// Cuts columns into panels of nearly equal width, in whole vectors.
+class Panels {
+ public:
+  template <class F>
+  Panels(const ProductKernels<F>& kernels, int64_t columns)
+      : columns_(columns),
+        lanes_(kernels.lanes),
+        vectors_(ceil_div(columns, lanes_)),
+        count_(ceil_div(vectors_, kernels.panel_vectors)) {}
+
+  int64_t count() const { return count_; }
+  int64_t padded_columns() const { return vectors_ * lanes_; }
+  int64_t widest() const { return ceil_div(vectors_, count_) * lanes_; }
+  int64_t width(int64_t panel) const { return even_part(vectors_, count_, panel).size() * lanes_; }
+  Range columns(int64_t panel) const {
+    const Range vectors = even_part(vectors_, count_, panel);
+    return {vectors.begin * lanes_, smaller(columns_, vectors.end * lanes_)};
+  }
+
+ private:
+  int64_t columns_, lanes_, vectors_, count_;
+};
+
+// Units of depth that are summed at a time. It keeps a chunk of weights near the core while all rows
+// pass over it, and bounds the rounding error of long sums. It is fixed, so blocking changes no bit.
+inline constexpr int64_t kChunkDepth = 256;
+
+// Runs a job of any depth in chunks. job.sums must have room for partial sums.
+template <class F>
+void multiply_panel(const ProductKernels<F>& kernels, const GemmJob<F>& job) {
+  const int64_t run_depth = job.run_length / F::kUnit;
+  if (job.run_count * run_depth <= kChunkDepth) return kernels.gemm(job);
+
+  const int64_t run_groups = ceil_div(job.run_count, larger(1, kChunkDepth / run_depth));
+  const int64_t run_parts = ceil_div(run_depth, kChunkDepth);
+  GemmJob<F> chunk = job;
+  for (int64_t group = 0; group < run_groups; ++group) {
+    const Range runs = even_part(job.run_count, run_groups, group);
+    for (int64_t part = 0; part < run_parts; ++part) {
+      const Range depth = even_part(run_depth, run_parts, part);
+      const bool last = group + 1 == run_groups && part + 1 == run_parts;
+      const auto* next = last ? nullptr : chunk.weights + runs.size() * depth.size() * job.weight_stride;
+      chunk.input = job.input + depth.begin * F::kUnit;
+      chunk.runs = job.runs + runs.begin;
+      chunk.run_count = runs.size();
+      chunk.run_length = depth.size() * F::kUnit;
+      chunk.upcoming = last ? job.upcoming : next;
+      chunk.epilogue = last ? job.epilogue : nullptr;
+      kernels.gemm(chunk);
+      chunk.weights = next;
+      chunk.add_sums = true;
+    }
+  }
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <immintrin.h>
+
+namespace torch_ext::TORCH_EXT_TARGET {
+inline constexpr int kVectorBytes = 32;
+inline constexpr int kRegisters = 16;
+#ifdef __AVXVNNI__
+inline constexpr bool kHasQuadDot = true;
+#else
+inline constexpr bool kHasQuadDot = false;
+#endif
+}  // namespace torch_ext::TORCH_EXT_TARGET
+
+#include "simd/vector.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+inline __m256i raw(Ints value) { return bits_as<__m256i>(value); }
+
+// Masked stores are slow on AMD, so only loads take a mask.
+template <class V>
+  requires(sizeof(V) >= 16 && sizeof(Element<V>) >= 4)
+inline V load_first(const void* from, int64_t count) {
+  using Words = VecOf<int32_t, sizeof(V) / 4>;
+  const auto mask = lane_indices<Words>() < static_cast<int32_t>(count * sizeof(Element<V>) / 4);
+  if constexpr (sizeof(V) == 32) {
+    return bits_as<V>(_mm256_maskload_ps(static_cast<const float*>(from), bits_as<__m256i>(mask)));
+  } else {
+    return bits_as<V>(_mm_maskload_ps(static_cast<const float*>(from), bits_as<__m128i>(mask)));
+  }
+}
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+inline VecOf<float, 4> fma(VecOf<float, 4> a, VecOf<float, 4> b, VecOf<float, 4> c) { return _mm_fmadd_ps(a, b, c); }
+inline VecOf<double, 2> fma(VecOf<double, 2> a, VecOf<double, 2> b, VecOf<double, 2> c) {
+  return _mm_fmadd_pd(a, b, c);
+}
+
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Doubles max(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+inline Doubles min(Doubles a, Doubles b) { return _mm256_min_pd(a, b); }
+
+inline Ints widen(LaneBytes bytes) {
+  return bits_as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
+}
+
+inline LaneBytes narrow(Ints value) {
+  const __m256i halves = _mm256_shuffle_epi8(raw(value), _mm256_set1_epi32(0x0c080400));
+  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return bits_as<LaneBytes>(_mm_cvtsi128_si64(joined));
+}
+
+// Assembly, because GCC copies and spills the accumulators of the equivalent intrinsics.
+#ifdef __AVXVNNI__
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+inline Ints dot_quads(Ints sum, Ints a, Ints b) {
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+#else
+inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  Ints products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  return sum;
+}
+#endif
+
+inline Ints permute(Ints value, Ints indices) {
+  return bits_as<Ints>(_mm256_permutevar8x32_epi32(raw(value), raw(indices)));
+}
+
+inline bool any(Ints mask) { return _mm256_testz_si256(raw(mask), raw(mask)) == 0; }
+
+inline Ints insert_bytes(Ints lanes, const uint8_t* bytes, int position) {
+  const Ints sources = (lane_indices<Ints>() << (8 * position)) | ~(255 << (8 * position));  // -1 selects zero
+  return lanes | bits_as<Ints>(_mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(bytes)), raw(sources)));
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,155 @@
+// Elementary functions, lane by lane.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+// `portable` rounds every product, and so gives the same bits on targets with and without FMA.
+enum class Rounding : uint8_t { fastest, portable };
+
+template <Rounding R, class V>
+inline V multiply_add(V a, V b, V c) {
+  if constexpr (R == Rounding::fastest) {
+    return fma(a, b, c);
+  } else {
+    return a * b + c;
+  }
+}
+
+// NaN stays NaN.
+template <class V>
+inline V clamp(V x, Element<V> low, Element<V> high) {
+  return min(splat<V>(high), max(splat<V>(low), x));
+}
+
+template <class V>
+inline V abs(V x) {
+  return max(-x, x);
+}
+
+// The larger of the two, or NaN if either is.
+template <class V>
+inline V max_or_nan(V a, V b) {
+  if constexpr (std::is_floating_point_v<Element<V>>) {
+    return a != a ? a : max(a, b);  // NOLINT(misc-redundant-expression)
+  } else {
+    return max(a, b);
+  }
+}
+
+template <class T>
+struct FloatBits;
+template <>
+struct FloatBits<float> {
+  using Integer = int32_t;
+  static constexpr int kMantissa = 23, kBias = 127;
+  static constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+};
+template <>
+struct FloatBits<double> {
+  using Integer = int64_t;
+  static constexpr int kMantissa = 52, kBias = 1023;
+  static constexpr double kRounder = 0x1.8p52;
+};
+
+consteval double inverse_factorial(int n) { return n <= 1 ? 1 : inverse_factorial(n - 1) / n; }
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, where a short Taylor series is exact to rounding.
+template <class V>
+struct ExpParts {
+  V mantissa;
+  Vec<typename FloatBits<Element<V>>::Integer> exponent;
+};
+
+template <Rounding R, class V>
+inline ExpParts<V> exp_parts(V x) {
+  using T = Element<V>;
+  using Whole = decltype(ExpParts<V>::exponent);
+  constexpr int kDegree = sizeof(T) == 4 ? 6 : 12;
+  constexpr long double kLn2 = 0.693147180559945309417232121458L;
+  // Its trailing zeros make n * kLn2High exact without FMA.
+  constexpr T kLn2High = sizeof(T) == 4 ? 0x1.63p-1 : 0x1.62e42fep-1;
+  const V rounder = splat<V>(FloatBits<T>::kRounder);
+  const V shifted = multiply_add<R>(x, splat<V>(T(1 / kLn2)), rounder);
+  const V n = shifted - rounder;
+  const V r = multiply_add<R>(n, splat<V>(T(kLn2High - kLn2)), multiply_add<R>(n, splat<V>(-kLn2High), x));
+  V series = splat<V>(T(inverse_factorial(kDegree)));
+  each_constant<kDegree>([&](auto i) {
+    constexpr T kTerm = inverse_factorial(kDegree - 1 - decltype(i)::value);
+    series = multiply_add<R>(series, r, splat<V>(kTerm));
+  });
+  return {series, bits_as<Whole>(shifted) - bits_as<Whole>(rounder)};
+}
+
+template <class V, class Whole>
+inline V power_of_two(Whole exponent) {
+  return bits_as<V>((exponent + FloatBits<Element<V>>::kBias) << FloatBits<Element<V>>::kMantissa);
+}
+
+// Overflows to infinity and underflows to zero where the exact result does.
+template <class V>
+inline V exp(V x) {
+  using T = Element<V>;
+  constexpr T kLimit = sizeof(T) == 4 ? 110 : 750;
+  const auto [mantissa, exponent] = exp_parts<Rounding::fastest>(clamp(x, -kLimit, kLimit));
+  return mantissa * power_of_two<V>(exponent >> 1) * power_of_two<V>(exponent - (exponent >> 1));
+}
+
+// sin(x) = +-sin(x - n pi). Pi comes in pieces so short that n times each is exact, which holds for
+// |x| <= kSinLimit. Lanes beyond it, which are rare, go to the C library.
+template <class T>
+inline constexpr T kSinLimit = sizeof(T) == 4 ? 0x1p13 : 0x1p22;
+
+template <class V>
+inline V sin(V x) {
+  using T = Element<V>;
+  using Whole = Vec<typename FloatBits<T>::Integer>;
+  constexpr long double kPi = 3.14159265358979323846264338328L;
+  constexpr T kFirst = sizeof(T) == 4 ? 0x1.92p1 : 0x1.921fb54p1;
+  constexpr T kSecond = sizeof(T) == 4 ? 0x1.fb4p-11 : 0x1.10b461p-29;
+  constexpr T kRest = sizeof(T) == 4 ? kPi - kFirst - kSecond : 0x1.a62633145c06ep-57;
+  constexpr int kTerms = sizeof(T) == 4 ? 7 : 11;
+  const V shifted = fma(x, splat<V>(T(1 / kPi)), splat<V>(FloatBits<T>::kRounder));
+  const V n = shifted - FloatBits<T>::kRounder;
+  const V r = fma(n, splat<V>(-kRest), fma(n, splat<V>(-kSecond), fma(n, splat<V>(-kFirst), x)));
+  V series = splat<V>(T(inverse_factorial(2 * kTerms - 1)));
+  each_constant<kTerms - 1>([&](auto i) {
+    constexpr T kTerm = inverse_factorial(2 * (kTerms - 1 - decltype(i)::value) - 1);
+    series = fma(series, -(r * r), splat<V>(kTerm));
+  });
+  const Whole odd_sign = bits_as<Whole>(shifted) << (8 * sizeof(T) - 1);
+  V result = bits_as<V>(bits_as<Whole>(series * r) ^ odd_sign);
+  if (any(bits_as<Ints>(abs(x) > kSinLimit<T>))) [[unlikely]] {
+    for (int lane = 0; lane < kLanesOf<V>; ++lane) {
+      if (x[lane] > kSinLimit<T> || x[lane] < -kSinLimit<T>) result[lane] = static_cast<T>(__builtin_sin(x[lane]));
+    }
+  }
+  return result;
+}
+
+// For activations: x is held to +-60, beyond which they are flat, and subnormals would be slow.
+template <Rounding R>
+inline Floats bounded_exp(Floats x) {
+  const auto [mantissa, exponent] = exp_parts<R>(clamp(x, -60.0F, 60.0F));
+  return mantissa * power_of_two<Floats>(exponent);
+}
+
+template <Rounding R>
+inline Floats sigmoid(Floats x) {
+  return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
+}
+
+// The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+template <Rounding R>
+inline Floats normal_cdf(Floats x) {
+  constexpr float kDensityAtZero = 0.3989422804F;
+  constexpr float kSeries[] = {1.330274429F, -1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F};
+  const Floats t = 1.0F / multiply_add<R>(abs(x), splat<Floats>(0.2316419F), splat<Floats>(1.0F));
+  Floats series = splat<Floats>(kSeries[0] * kDensityAtZero);
+  unroll<4>([&](auto i) { series = multiply_add<R>(series, t, splat<Floats>(kSeries[i + 1] * kDensityAtZero)); });
+  const Floats tail = series * t * bounded_exp<R>(x * x * -0.5F);
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,73 @@
+// Fixed shuffles, written as index patterns; the compiler picks the instructions.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+// Lane i of the result is lane Source(i) of `a` followed by `b`.
+template <auto Source, class V>
+inline V shuffle(V a, V b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, Source(Lane)...);
+  }(std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+template <int First>
+constexpr int every_second(int lane) {
+  return 2 * lane + First;
+}
+template <class V>
+inline V even_lanes(V a, V b) {
+  return shuffle<every_second<0>>(a, b);
+}
+template <class V>
+inline V odd_lanes(V a, V b) {
+  return shuffle<every_second<1>>(a, b);
+}
+
+// Within each span of lanes, alternates chunks from the low or high halves of two vectors.
+template <int Lanes, int Span, int Chunk, int Half>
+constexpr int zipped(int lane) {
+  const int chunk = lane % Span / Chunk;
+  return chunk % 2 * Lanes + lane / Span * Span + Half * Span / 2 + chunk / 2 * Chunk + lane % Chunk;
+}
+
+// log2(Count) rounds of zips transpose the chunks of Count rows that lie Step apart.
+template <int Count, int Step, int Chunk, class V>
+inline void transpose_chunks(V* rows) {
+  unroll<__builtin_ctz(Count)>([&](auto) {
+    V next[Count];
+    unroll<Count / 2>([&](auto i) {
+      const V a = rows[i * Step];
+      const V b = rows[(i + Count / 2) * Step];
+      next[2 * i] = shuffle<zipped<kLanesOf<V>, Count * Chunk, Chunk, 0>>(a, b);
+      next[2 * i + 1] = shuffle<zipped<kLanesOf<V>, Count * Chunk, Chunk, 1>>(a, b);
+    });
+    unroll<Count>([&](auto i) { rows[i * Step] = next[i]; });
+  });
+}
+
+// Transposes a square of vectors: first inside 16-byte blocks, where x86 shuffles are cheapest.
+template <class V>
+inline void transpose(V (&rows)[kLanesOf<V>]) {
+  constexpr int kBlock = 16 / sizeof(Element<V>);
+  constexpr int kBlocks = kLanesOf<V> / kBlock;
+  unroll<kBlocks>([&](auto block) { transpose_chunks<kBlock, 1, 1>(rows + block * kBlock); });
+  if constexpr (kBlocks > 1) unroll<kBlock>([&](auto row) { transpose_chunks<kBlocks, kBlock, kBlock>(rows + row); });
+}
+
+template <int Distance>
+constexpr int partner(int lane) {
+  return lane ^ Distance;
+}
+
+// The sum of all lanes, in every lane.
+template <class V>
+inline V lane_sum(V value) {
+  each_constant<__builtin_ctz(kLanesOf<V>)>(
+      [&](auto i) { value += shuffle<partner<1 << decltype(i)::value>>(value, value); });
+  return value;
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

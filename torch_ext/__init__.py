@@ -1,0 +1,19 @@
+"""Fast CPU inference operators for PyTorch. Importing this registers them under `torch.ops.torch_ext`."""
+
+from torch_ext import distributed, functional, nn
+from torch_ext._library import native as _native
+from torch_ext._optimize import optimize
+from torch_ext._quantize import quantize
+
+__version__ = "0.1.0"
+__all__ = ["clear_cache", "distributed", "functional", "nn", "optimize", "quantize", "set_strict"]
+
+
+def set_strict(on: bool) -> None:
+    """Uses direct algorithms only, so that neither batch size nor layout changes a bit of a float result."""
+    _native.set_strict(bool(on))
+
+
+def clear_cache() -> None:
+    """Frees packed weights and recycled buffers. Call it after writing to part of a weight through `.data` or NumPy."""
+    _native.clear_cache()

@@ -1,0 +1,7 @@
+class NotCapturable(RuntimeError):
+    """A module cannot run as one graph. The message says why, to the user."""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__

@@ -1,0 +1,112 @@
+"""Modules that keep their weights packed between calls. Their `state_dict`s hold plain weights only."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext import _arguments
+from torch_ext._arguments import Ints, Padding
+from torch_ext._packing import KeepsPackedWeights
+
+__all__ = ["Conv2d", "QuantizedConv"]
+
+
+class Conv2d(KeepsPackedWeights, torch.nn.Conv2d):
+    """A forward-only `torch.nn.Conv2d`: the same constructor, padding modes and `state_dict`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with torch.inference_mode(False):  # so that the weights have a version, which the cache watches
+            super().__init__(*args, **kwargs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        unbatched = input.dim() == 3
+        images = input.unsqueeze(0) if unbatched else input
+        if self.padding_mode != "zeros":
+            images = torch.nn.functional.pad(images, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            padding = [0]
+        elif isinstance(self.padding, str):
+            left, right, top, bottom = self._reversed_padding_repeated_twice
+            padding = [top, left, bottom, right]
+        else:
+            padding = list(self.padding)
+        output = torch.ops.torch_ext.packed_conv2d(
+            images, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
+        return output.squeeze(0) if unbatched else output
+
+
+class QuantizedConv(KeepsPackedWeights):
+    """`functional.qconv` as a module, in 1, 2 or 3 dimensions. It holds copies of the tensors that it is given."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor
+    input_zero_point: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor | float,
+        *,
+        input_scale: Tensor | float,
+        input_zero_point: Tensor | int,
+        weight_zero_point: Tensor | int | None = None,
+        bias: Tensor | None = None,
+        output_scale: Tensor | float | None = None,
+        output_zero_point: Tensor | int | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        tensors = {
+            "weight": weight,
+            "weight_scale": weight_scale,
+            "weight_zero_point": weight_zero_point,
+            "bias": bias,
+            "input_scale": input_scale,
+            "input_zero_point": input_zero_point,
+            "output_scale": output_scale,
+            "output_zero_point": output_zero_point,
+        }
+        with torch.inference_mode(False):
+            for name, value in tensors.items():
+                dtype = torch.float32 if name.endswith("scale") else None
+                self.register_buffer(
+                    name, None if value is None else torch.as_tensor(value, dtype=dtype).detach().clone()
+                )
+        self.stride = _arguments.int_list(stride)
+        self.dilation = _arguments.int_list(dilation)
+        if isinstance(padding, str):
+            self.padding = _arguments.named_padding(
+                "qconv", padding, weight, weight.dim() - 2, self.stride, self.dilation
+            )
+        else:
+            self.padding = _arguments.int_list(padding)
+        self.groups = groups
+        self.output_dtype = output_dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.torch_ext.packed_qconv(
+            input,
+            self.input_scale,
+            self.input_zero_point,
+            self.weight,
+            self.weight_scale,
+            self.weight_zero_point,
+            self.bias,
+            self.output_scale,
+            self.output_zero_point,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+            output_dtype=self.output_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        window = f"stride={self.stride}, padding={self.padding}, dilation={self.dilation}, groups={self.groups}"
+        return f"weight={tuple(self.weight.shape)}, {window}"

@@ -1,0 +1,95 @@
+"""Times our operators and networks against their peers: `python -m benchmarks [suite ...] [--filter REGEX]`."""
+
+import argparse
+import json
+import logging
+import platform
+import re
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import float_conv, int8_conv, matmul, networks, pooling, report, three_body
+from benchmarks.timing import OURS, Row, machine_limits, medians
+from torch_ext._library import native
+
+OPERATOR_SUITES = {
+    "conv": float_conv.rows,
+    "pool": pooling.rows,
+    "bmm": matmul.rows,
+    "int8": int8_conv.rows,
+    "three-body": three_body.rows,
+}
+
+
+def cpu_name() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
+
+
+def measure(row: Row, rounds: int, limits: dict[str, float]) -> report.Result:
+    contest = row.prepare()
+    times = medians({**contest.peers, OURS: contest.ours, **contest.beside}, rounds, contest.own_pools)
+    rates = {
+        "FMA peak": contest.flops / limits["float64" if contest.float64 else "float32"],
+        "bandwidth": contest.bytes / limits["bandwidth"],
+    }
+    return {
+        "group": row.group,
+        "name": row.name,
+        "target": row.target,
+        "seconds": times[OURS],
+        "ratio": min(times[name] for name in contest.peers) / times[OURS],
+        "peers": {name: times[name] for name in contest.peers},
+        "beside": {name: times[name] for name in contest.beside},
+        "share": {name: seconds / times[OURS] for name, seconds in rates.items() if seconds},
+        "note": contest.note,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks")
+    parser.add_argument("--filter", default="", help="keeps the rows whose group and name match this pattern")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="leaves out torch.compile, which compiles for minutes"
+    )
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/results"), help="gets .json and .png")
+    options = parser.parse_args()
+    suites = {**OPERATOR_SUITES, "sweep": float_conv.sweep, "networks": partial(networks.rows, not options.no_inductor)}
+    if unknown := set(options.suites) - set(suites):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    rows = [row for name in options.suites or OPERATOR_SUITES for row in suites[name]()]
+    rows = [row for row in rows if re.search(options.filter, f"{row.group} {row.name}")]
+    if not rows:
+        parser.error(f"no row matches {options.filter!r}")
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    limits = machine_limits()
+    machine = f"{cpu_name()}, {native.target()}, {options.threads} threads, torch {torch.__version__}"
+    print(f"{machine}\nFMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, bandwidth {limits['bandwidth'] / 1e9:.0f} GB/s")
+    results = []
+    for index, row in enumerate(rows, 1):
+        if sys.stderr.isatty():
+            print(f"[{index}/{len(rows)}] {row.name}", end="\r", file=sys.stderr)
+        results.append(measure(row, options.rounds, limits))
+        print(report.line(results[-1]), flush=True)
+
+    summary = report.groups(results)
+    print(f"\n{report.table(summary)}")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    record = {"machine": machine, "limits": limits, "groups": summary, "rows": results}
+    options.output.with_suffix(".json").write_text(json.dumps(record, indent=1))
+    report.chart(summary, machine, options.output.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

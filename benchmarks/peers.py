@@ -1,0 +1,73 @@
+"""Other ways to run a whole network. Each takes a model and an example, and gives a function of one tensor."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
+
+Runner = Callable[[Tensor], Tensor]
+
+
+def export_onnx(model: nn.Module, x: Tensor, path: Path) -> None:
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=20)
+
+
+def onnx_session(path: Path) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def onnx_runtime(model: nn.Module, x: Tensor) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(model, x, Path(folder, "model.onnx"))
+        return onnx_session(Path(folder, "model.onnx"))
+
+
+def onnx_runtime_int8(model: nn.Module, batches: Iterable[Tensor], operators: bool = False) -> Runner:
+    """Static quantization with uint8 activations and per-channel int8 weights, as QDQ pairs or as operators."""
+    batches = list(batches)
+    feeds = iter([{"x": batch.numpy()} for batch in batches])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Any:
+            return next(feeds, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain, prepared, quantized = (Path(folder, f"{name}.onnx") for name in ("plain", "prepared", "int8"))
+        export_onnx(model, batches[0], plain)
+        quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
+        form = quantization.QuantFormat.QOperator if operators else quantization.QuantFormat.QDQ
+        types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+        quantization.quantize_static(prepared, quantized, Reader(), form, per_channel=True, **types)
+        return onnx_session(quantized)
+
+
+def torchscript(model: nn.Module, x: Tensor) -> Runner:
+    return torch.jit.optimize_for_inference(torch.jit.trace(copy.deepcopy(model), (x,)))
+
+
+def inductor(model: nn.Module, x: Tensor) -> Runner:
+    torch.compiler.reset()
+    with torch._inductor.config.patch(freezing=True):
+        compiled = torch.compile(copy.deepcopy(model), dynamic=False)
+        compiled(x)
+    return compiled
+
+
+def torch_ao(model: nn.Module, batches: list[Tensor]) -> Runner:
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    torch.backends.quantized.engine = "x86"
+    prepared = quantize_fx.prepare_fx(copy.deepcopy(model), get_default_qconfig_mapping("x86"), (batches[0],))
+    for batch in batches:
+        prepared(batch)
+    return quantize_fx.convert_fx(prepared)

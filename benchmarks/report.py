@@ -1,0 +1,63 @@
+"""Prints, groups and charts measured rows."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def line(result: Result) -> str:
+    ours = result["seconds"]
+    limits = [f"{share:.0%} of {name}" for name, share in result["share"].items()]
+    others = [f"{name} {seconds / ours:.2f}" for name, seconds in {**result["peers"], **result["beside"]}.items()]
+    details = "; ".join(filter(None, [", ".join(others), ", ".join(limits), result["note"]]))
+    return f"{result['group']:<20} {result['name']:<28} {ours * 1e3:8.3f} ms {result['ratio']:6.2f}x  {details}"
+
+
+def groups(results: list[Result]) -> list[Result]:
+    by_group: dict[str, list[Result]] = {}
+    for result in results:
+        by_group.setdefault(result["group"], []).append(result)
+    return [
+        {
+            "group": group,
+            "ratio": statistics.geometric_mean(row["ratio"] for row in rows),
+            "worst": min(row["ratio"] for row in rows),
+            "target": rows[0]["target"],
+        }
+        for group, rows in by_group.items()
+    ]
+
+
+def table(summary: list[Result]) -> str:
+    lines = [f"{'group':<38} {'mean':>7} {'worst':>7} {'target':>7}"]
+    for row in summary:
+        verdict = (
+            ""
+            if row["target"] is None
+            else f"{row['target']:6.2f}x {'met' if row['ratio'] >= row['target'] else 'MISSED'}"
+        )
+        lines.append(f"{row['group']:<38} {row['ratio']:6.2f}x {row['worst']:6.2f}x {verdict}")
+    return "\n".join(lines)
+
+
+def chart(summary: list[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 1.2 + 0.26 * len(summary)), layout="constrained")
+    axes = figure.subplots()
+    labels = [row["group"].removeprefix("network ") for row in summary]
+    bars = axes.barh(
+        labels,
+        [row["ratio"] for row in summary],
+        color=["#d9822b" if "int8" in label else "#2b7bba" for label in labels],
+    )
+    axes.bar_label(bars, fmt="%.2f×", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(
+        xlabel="the fastest peer's time over ours", title=title, xscale="log" if axes.get_xlim()[1] > 8 else "linear"
+    )
+    axes.margins(x=0.12, y=0.01)
+    axes.invert_yaxis()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,96 @@
+"""Growth with size, subnormal inputs, saved models and peak memory: `python -m benchmarks.resources`."""
+
+import logging
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import torch_ext
+from benchmarks import float_conv, models, peers
+from benchmarks.layers import Layer, depthwise
+from benchmarks.timing import medians
+
+# Each runs in a process of its own, with the saved model's path as its argument.
+MEMORY_SCRIPTS = {
+    "torch_ext": ("import torch, torch_ext", "m = torch.jit.load(path); run = lambda: m(torch.ones(1, 3, 224, 224))"),
+    "ONNX Runtime": (
+        "import numpy, onnxruntime",
+        "m = onnxruntime.InferenceSession(path); run = lambda: m.run(None, {'x': numpy.ones((1, 3, 224, 224), 'f')})",
+    ),
+}
+
+
+def peak_megabytes() -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def growth() -> None:
+    pairs = {
+        "3x3, pixels": (Layer(64, 64, 100), Layer(64, 64, 316)),
+        "3x3, batch": (Layer(64, 64, 56, batch=2), Layer(64, 64, 56, batch=20)),
+        "3x3, channels": (Layer(128, 128, 28), Layer(1280, 128, 28)),
+        "1x1, pixels": (Layer(64, 64, 100, 1), Layer(64, 64, 316, 1)),
+        "depthwise, pixels": (depthwise(64, 100), depthwise(64, 316)),
+    }
+    for name, layers in pairs.items():
+        calls = {str(layer): float_conv.contest(layer, packed=True).ours for layer in layers}
+        small, large = medians(calls, 9).values()
+        extra = []
+        for call in calls.values():
+            torch_ext.clear_cache()
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = peak_megabytes()
+            result = call()
+            extra.append(max(0.0, peak_megabytes() - before - result.nbytes / 2**20))
+            del result
+        memory = f"beyond the result, {extra[0]:.1f} and {extra[1]:.1f} MB"
+        print(f"ten times the work in {name}: {large / small:.1f}x the time; {memory}")
+
+
+def subnormals() -> None:
+    contest = float_conv.contest(Layer(64, 64, 56), packed=True)
+    calls = {"torch_ext": contest.ours, **contest.peers}
+    usual = medians(calls, 5)
+    contest.ours.args[0].mul_(1e-40)  # the input that all of them read
+    print(
+        "subnormal input:",
+        ", ".join(f"{name} {seconds / usual[name]:.2f}x the time" for name, seconds in medians(calls, 5).items()),
+    )
+
+
+def deployment(folder: Path) -> None:
+    model, x = models.build("resnet50"), torch.randn(1, 3, 224, 224)
+    start = time.perf_counter()
+    fast = torch_ext.optimize(model, (x,))
+    print(f"optimizing ResNet-50: {time.perf_counter() - start:.1f} s")
+    torch.jit.script(fast).save(folder / "torch_ext")
+    peers.export_onnx(model, x, folder / "ONNX Runtime")
+    before, after = medians(
+        {"before": partial(fast, x), "after": partial(torch.jit.load(folder / "torch_ext"), x)}, 9
+    ).values()
+    print(f"saved and loaded as TorchScript: {after / before:.2f}x the time")
+    for name, (imports, load) in MEMORY_SCRIPTS.items():
+        peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024"
+        steps = ["import sys", "path = sys.argv[1]", imports, f"base = {peak}", load, "[run() for _ in range(5)]"]
+        code = "; ".join([*steps, f"print({peak} - base, base)"])
+        model_share, base = subprocess.check_output(
+            [sys.executable, "-Wignore", "-c", code, folder / name], text=True
+        ).split()
+        print(f"peak memory of ResNet-50 in {name}: {model_share} MB above the {base} MB of its imports")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_grad_enabled(False)
+    growth()
+    subnormals()
+    with tempfile.TemporaryDirectory() as temporary:
+        deployment(Path(temporary))

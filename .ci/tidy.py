@@ -1,0 +1,30 @@
+"""Runs clang-tidy on every C++ source, with the flags that it is built with."""
+
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+import setup
+
+
+def tidy(source: Path, flags: str) -> bool:
+    flags = flags.replace("-fopenmp", "")  # clang-tidy's wheel has no omp.h
+    command = ["clang-tidy", "--quiet", str(source), "--", *shlex.split(f"{setup.FLAGS} {flags}")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+if __name__ == "__main__":
+    # One target for each simd header. The others compile the same text.
+    os.environ["TORCH_EXT_TARGETS"] = "sse,avx2_vnni,avx512"
+    sources = setup.source_flags()
+    sources[Path("tests/core/parity.cpp")] = ""
+    sources[Path("examples/cpp/run_model.cpp")] = sources[Path("csrc/bindings/runtime.cpp")]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        sys.exit(0 if all(list(pool.map(tidy, sources, sources.values()))) else 1)

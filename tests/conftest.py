@@ -1,0 +1,23 @@
+import pytest
+import torch
+from support import TARGETS
+
+import torch_ext
+from torch_ext._library import native
+
+
+@pytest.fixture(autouse=True)
+def clean_settings():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    native.force_target("")
+    native.force_algorithm("")
+    torch_ext.set_strict(False)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    native.force_target(request.param)
+    return request.param

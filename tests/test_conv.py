@@ -1,0 +1,168 @@
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_near, assert_same, channels_last, ops, random_conv, reference_conv
+
+import torch_ext
+from torch_ext._library import native
+
+WINOGRAD = [name for name in native.algorithms() if name.startswith("winograd")]
+
+
+def test_every_vector_tail(target):
+    for count in range(1, 35):
+        for inputs, outputs, width, groups in [
+            (count, 5, 9, 1),
+            (5, count, 9, 1),
+            (2, 2, count, 1),
+            (count, count, 9, count),
+        ]:
+            x, w = torch.randn(1, inputs, 4, width), torch.randn(outputs, inputs // groups, 3, 3)
+            for layout in (x, channels_last(x)):
+                assert_near(ops.conv2d(layout, w, None, 1, 1, 1, groups), reference_conv(x, w, None, 1, [1], 1, groups))
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "padding"), [(4, 3, 7), (1, 7, 3), (2, 5, 2), (3, 1, 2), (40, 32, 0), (20, 16, 8)]
+)
+def test_extreme_filters_and_padding(target, size, taps, padding):
+    x, w, bias = torch.randn(2, 6, size, size), torch.randn(18, 6, taps, taps), torch.randn(18)
+    assert_near(ops.conv2d(x, w, bias, 1, padding), reference_conv(x, w, bias, 1, [padding]))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "groups"),
+    [
+        ((2, 70, 61, 67), (130, 70, 3, 3), 1, 1),
+        ((1, 300, 30, 31), (200, 300, 1, 1), 1, 1),
+        ((3, 96, 57, 59), (96, 1, 5, 5), 2, 96),
+        ((1, 128, 40, 43), (128, 4, 3, 3), 1, 32),
+        ((1, 40, 90, 301), (3, 40, 3, 3), 1, 1),
+        ((9, 288, 7, 7), (160, 288, 3, 3), 2, 1),
+        ((1, 24, 70, 75), (24, 24, 9, 9), 1, 1),
+    ],
+)
+def test_many_blocks_agree_with_the_reference_on_any_thread_count(x, w, stride, groups):
+    x, w = torch.randn(x), torch.randn(w)
+    window = (stride, [w.size(2) // 2], 1, groups)
+    expected = reference_conv(x, w, None, *window)
+    for layout, operator in itertools.product((x, channels_last(x)), (ops.conv2d, ops.packed_conv2d)):
+        results = []
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(operator(layout, w, None, *window))
+            assert_same(results[-1], results[0])
+        assert_near(results[0], expected)
+
+
+def test_expanded_tensors():
+    x, w = torch.randn(1, 1, 9, 1).expand(2, 8, 9, 11), torch.randn(1, 8, 1, 3).expand(20, 8, 3, 3)
+    bias = torch.ones(1).expand(20)
+    assert_near(ops.conv2d(x, w, bias, 1, 1), reference_conv(x, w, bias, 1, [1]))
+
+
+def test_empty_sizes():
+    w, bias = torch.randn(4, 3, 3, 3), torch.randn(4)
+    assert ops.conv2d(torch.empty(0, 3, 8, 8), w).shape == (0, 4, 6, 6)
+    assert ops.conv2d(torch.randn(2, 3, 8, 8), w[:0]).shape == (2, 0, 6, 6)
+    only_bias = bias.view(1, 4, 1, 1)
+    assert_same(ops.conv2d(torch.empty(2, 0, 8, 8), w[:, :0], bias), only_bias.expand(2, 4, 6, 6))
+    assert_same(ops.conv2d(torch.empty(1, 3, 0, 5), w, bias, 1, 2), only_bias.expand(1, 4, 2, 7))
+
+
+@pytest.mark.parametrize(("last_input", "last_weight"), itertools.product([False, True], repeat=2))
+def test_result_is_channels_last_if_input_or_weight_is(last_input, last_weight):
+    x, w = torch.randn(2, 4, 6, 6), torch.randn(5, 4, 3, 3)
+    x, w = channels_last(x) if last_input else x, channels_last(w) if last_weight else w
+    y = ops.conv2d(x, w)
+    assert y.is_contiguous(memory_format=torch.channels_last if last_input or last_weight else torch.contiguous_format)
+    assert ops.conv2d(x.to("meta"), w.to("meta")).stride() == y.stride()
+
+
+@pytest.mark.parametrize("algorithm", ["direct", *WINOGRAD])
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_one_bad_value_reaches_only_the_windows_that_hold_it(target, algorithm, value):
+    native.force_algorithm(algorithm)
+    x, w = torch.randn(2, 16, 14, 14), torch.randn(16, 16, 3, 3)
+    x[1, 3, 6, 9] = value
+    y = ops.conv2d(x, w, None, 1, 1)
+    assert (~y.isfinite()).sum() == 16 * 9
+    assert_near(y, reference_conv(x, w, None, 1, [1]))
+
+
+def test_a_weight_that_is_not_finite_spoils_only_its_channel():
+    x, w = torch.randn(1, 32, 16, 16), torch.randn(32, 32, 3, 3)
+    w[5, 0, 1, 1] = float("inf")
+    assert_near(ops.packed_conv2d(x, w), reference_conv(x, w))
+
+
+@pytest.mark.parametrize(("algorithm", "taps"), [*((name, 3) for name in ["direct", *WINOGRAD]), ("winograd_large", 7)])
+def test_tolerance_holds_at_2048_channels_on_uncentred_activations(algorithm, taps):
+    native.force_algorithm(algorithm)
+    x, w = torch.randn(1, 2048, 14, 14).relu() + 1, torch.randn(32, 2048, taps, taps)
+    assert_near(ops.conv2d(x, w), reference_conv(x, w))
+    assert native.latest_algorithm() == algorithm
+
+
+def test_strict_mode_gives_the_same_bits_for_any_batch_size_and_layout(target):
+    torch_ext.set_strict(True)
+    rng = random.Random(1)
+    for _ in range(40):
+        case = random_conv(rng)
+        x, w = torch.randn(4, *case.input[1:]), torch.randn(case.weight)
+        whole = ops.packed_conv2d(x, w, None, *case.window)
+        assert not native.latest_algorithm().startswith("winograd")
+        assert_same(ops.packed_conv2d(channels_last(x[2:3]), channels_last(w), None, *case.window), whole[2:3])
+
+
+def test_autocast_computes_in_float32():
+    x, w = torch.randn(1, 4, 8, 8).bfloat16(), torch.randn(4, 4, 3, 3)
+    with torch.autocast("cpu"):
+        results = [ops.conv2d(x, w), ops.max_pool2x2(x), ops.bmm(x[0], x[0])]
+    assert [result.dtype for result in results] == [torch.float32] * 3
+    assert_near(results[0], reference_conv(x, w))
+
+
+def test_backward_raises():
+    y = ops.conv2d(torch.randn(1, 2, 4, 4, requires_grad=True), torch.randn(2, 2, 1, 1))
+    with pytest.raises(RuntimeError, match="torch_ext::conv2d is not implemented"):
+        y.sum().backward()
+
+
+def test_no_work_goes_to_pytorchs_kernels():
+    x, w = torch.randn(2, 8, 12, 12), torch.randn(8, 8, 3, 3)
+    with torch.profiler.profile() as profile:
+        ops.bmm(ops.max_pool2x2(ops.conv2d(x, w))[0], torch.ones(8, 5, 5).mT)
+    names = {event.name for event in profile.events() if event.cpu_parent and "torch_ext" in event.cpu_parent.name}
+    assert not names
+
+
+def test_subnormals_are_not_flushed():
+    tiny = torch.full((1, 1, 1, 1), 1e-40)
+    assert ops.conv2d(tiny, torch.ones(1, 1, 1, 1)).item() == tiny.item() != 0
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("padding", [0, (1, 2), "same", "valid"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_module_stands_in_for_pytorchs(mode, padding):
+    theirs = torch.nn.Conv2d(6, 8, (4, 3), padding=padding, dilation=(1, 2), groups=2, padding_mode=mode)
+    ours = torch_ext.nn.Conv2d(6, 8, (4, 3), padding=padding, dilation=(1, 2), groups=2, padding_mode=mode)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 6, 11, 12)
+    for module, sample in itertools.product((ours, torch.jit.script(ours)), (x, x[0])):
+        assert_near(module(sample), theirs(sample))
+
+
+@pytest.mark.parametrize("padding", [0, 2, (1,), [3], "same", "valid"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_functional_forms_match_pytorchs(padding):
+    x, w, bias = torch.randn(2, 4, 9, 20), torch.randn(6, 2, 2, 4), torch.randn(6)
+    for sample in (x, x[0]):
+        arguments = (sample, w, bias, 1, padding, (1, 3), 2)
+        assert_near(torch_ext.functional.conv2d(*arguments), F.conv2d(*arguments))
+        arguments = (sample[..., 0, :], w[:, :, 0], bias, (1,), padding, 3, 2)
+        assert_near(torch_ext.functional.conv1d(*arguments), F.conv1d(*arguments))

@@ -1,0 +1,101 @@
+import itertools
+
+import pytest
+import torch
+from support import assert_same, channels_last, ops, random_bytes, reference_conv_int8
+
+import torch_ext
+from torch_ext._library import native
+
+ZERO = torch.tensor(0)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "planar", "winograd_2x2"])
+@pytest.mark.parametrize(("weight", "weight_zero"), [(-128, 0), (127, 0), (-128, 127)])
+def test_extreme_values_do_not_saturate(target, algorithm, weight, weight_zero):
+    native.force_algorithm(algorithm)
+    # The longer sum is past what integer Winograd can hold, and near int32's own limit.
+    for channels, (value, zero) in itertools.product([64, 3600], [(255, 0), (0, 255)]):
+        x, w = (
+            torch.full((1, channels, 4, 4), value, dtype=torch.uint8),
+            torch.full((3, channels, 3, 3), weight, dtype=torch.int8),
+        )
+        zeros = torch.tensor(zero), torch.tensor(weight_zero)
+        assert_same(ops.conv_int8(x, w, *zeros, 1, 1), reference_conv_int8(x, w, *zeros, 1, [1]))
+
+
+def test_sums_that_could_overflow_are_refused():
+    x, w = torch.zeros(1, 70_000, 1, dtype=torch.uint8), torch.full((1, 70_000, 1), 127, dtype=torch.int8)
+    with pytest.raises(RuntimeError, match="conv_int8: weight could overflow int32"):
+        ops.conv_int8(x, w, ZERO)
+    assert ops.conv_int8(x, w, torch.tensor(128)).item() == -128 * 127 * 70_000
+    with pytest.raises(RuntimeError, match=r"bias .* could overflow int32"):
+        torch_ext.functional.qconv(x, 1.0, 128, w, 1.0, bias=torch.tensor([2**30], dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "groups"),
+    [((2, 70, 45, 47), (130, 70, 3, 3), 1), ((2, 72, 61, 50), (72, 1, 5, 5), 72), ((1, 3, 150, 161), (40, 3, 7, 7), 1)],
+)
+def test_many_blocks(target, shape, filters, groups):
+    x, w, zx = (
+        random_bytes(shape, torch.uint8),
+        random_bytes(filters, torch.int8),
+        random_bytes(shape[1:2], torch.uint8),
+    )
+    expected = reference_conv_int8(x, w, zx, None, 1, [2], 1, groups)
+    for layout in (x, channels_last(x)):
+        assert_same(ops.conv_int8(layout, w, zx, None, 1, 2, 1, groups), expected)
+
+
+def test_border_classes_of_the_manuals_example():
+    w = torch.ones(1, 1, 3, 3, dtype=torch.int8)
+    edge, middle = [5, 3, 3, 3, 5], [3, 0, 0, 0, 3]
+    term = ops.zero_point_compensation(w, torch.tensor(1), [4, 5], 1, 1, padding_only=True)
+    assert term.tolist() == [[edge, middle, middle, edge]]
+
+
+def test_ties_round_to_even_before_the_zero_point_is_added(target):
+    x, w = torch.arange(8, dtype=torch.uint8).view(1, 1, 8), torch.ones(1, 1, 1, dtype=torch.int8)
+    y = torch_ext.functional.qconv(x, 1.0, 0, w, 1.0, output_scale=2.0, output_zero_point=1)
+    assert y.flatten().tolist() == [1, 1, 2, 3, 3, 3, 4, 5]
+
+
+def test_module_is_qconv_and_follows_its_state_dict():
+    x, w = random_bytes((2, 8, 9, 9), torch.int8), random_bytes((6, 4, 3, 3), torch.uint8)
+    scales, bias = torch.rand(6) + 0.1, torch.randn(6)
+    options = {
+        "weight_zero_point": 120,
+        "bias": bias,
+        "output_scale": 900.0,
+        "output_zero_point": 7,
+        "groups": 2,
+        "output_dtype": torch.uint8,
+    }
+
+    def module(zero_point):
+        return torch_ext.nn.QuantizedConv(
+            w, scales, input_scale=0.5, input_zero_point=zero_point, padding="same", **options
+        )
+
+    first = module(-3)
+    for zero_point in (-3, 40):
+        first.load_state_dict(module(zero_point).state_dict())
+        expected = torch_ext.functional.qconv(x, 0.5, zero_point, w, scales, padding=1, **options)
+        assert_same(first(x), expected)
+        assert_same(torch.jit.script(first)(x), expected)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_layout_follows_input_or_weight(dims):
+    x, w = random_bytes((2, 4, *[5] * dims), torch.uint8), random_bytes((3, 4, *[2] * dims), torch.int8)
+    assert ops.conv_int8(x, w, ZERO).is_contiguous()
+    for y in (ops.conv_int8(channels_last(x), w, ZERO), ops.conv_int8(x, channels_last(w), ZERO)):
+        assert y.movedim(1, -1).is_contiguous()
+
+
+def test_empty_sizes():
+    w = random_bytes((4, 3, 3), torch.int8)
+    assert ops.conv_int8(torch.empty(0, 3, 8, dtype=torch.uint8), w, ZERO).shape == (0, 4, 6)
+    assert not ops.conv_int8(torch.empty(2, 0, 8, dtype=torch.uint8), w[:, :0], ZERO).any()
+    assert not ops.conv_int8(torch.empty(2, 3, 0, dtype=torch.uint8), w, torch.tensor(9), None, 1, 2).any()

@@ -1,0 +1,31 @@
+"""Seeded random shapes, strides, layouts and values, on every target and with every algorithm forced."""
+
+import random
+
+import cases
+import pytest
+
+from torch_ext._library import native
+
+
+@pytest.mark.parametrize("case", cases.ALL)
+def test_operator_matches_its_reference(target, case):
+    rng = random.Random(f"{target} {case.__name__}")
+    for _ in range(60):
+        case(rng)
+
+
+@pytest.mark.parametrize("case", cases.CONVOLUTIONS)
+@pytest.mark.parametrize("algorithm", native.algorithms())
+def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
+    is_float, is_winograd = case in (cases.conv2d, cases.fused_conv2d), algorithm.startswith("winograd")
+    native.force_algorithm(algorithm)
+    rng = random.Random(f"{target} {algorithm} {case.__name__}")
+    exists = is_float or not is_winograd or algorithm == "winograd_2x2"  # no other tile is exact in integers
+    used = 0
+    for _ in range(400 if exists else 5):
+        case(rng, unit_stride=is_winograd)
+        used += native.latest_algorithm() == algorithm
+        if used == 12:
+            break
+    assert used == (12 if exists else 0)

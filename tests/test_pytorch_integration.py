@@ -1,0 +1,85 @@
+"""The operators under TorchScript, torch.compile and the Meta device."""
+
+import io
+
+import pytest
+import torch
+from cases import pair
+from support import assert_near, assert_same, channels_last, ops, random_bytes
+
+from torch_ext import functional
+
+
+def samples():
+    x, w, a = torch.randn(2, 4, 7, 9), torch.randn(6, 4, 3, 3), torch.randn(2, 5, 5)
+    q, qw, zero, one, six = (
+        random_bytes(x.shape, torch.uint8),
+        random_bytes(w.shape, torch.int8),
+        torch.tensor(3),
+        torch.tensor(0.5),
+        torch.rand(6),
+    )
+    window = [1, 1], [1, 1], [1, 1], 1
+    return {
+        "conv2d": (x, w, six, [2, 1], [1, 0]),
+        "packed_conv2d": (channels_last(x), w),
+        "fused_conv2d": (x, w, six, None, *window, "silu"),
+        "fused_conv_transpose2d": (x, w.transpose(0, 1), six, [2, 2], [1, 1], [0, 0]),
+        "fused_linear": (a, a[0], None, a),
+        "fused_elementwise": ([x, x], [], None, None, None, "gelu"),
+        "max_pool2x2": (channels_last(x), [1, 1], True),
+        "max_pool2d": (q, [3, 3], [2, 2]),
+        "avg_pool2d": (x, [2, 2]),
+        "global_avg_pool2d": (x,),
+        "bmm": (a, a.mT),
+        "baddbmm": (a[0], a, a),
+        "baddbmm_": (a.clone(), a, a),
+        "conv_int8": (channels_last(q), qw, zero),
+        "zero_point_compensation": (qw, zero, [7, 9], [1], [1]),
+        "qconv": (q, one, zero, qw, six, None, six, one, zero),
+        "packed_qconv": (q, one, zero, qw, six),
+        "quantized_conv2d": (q, pair(1, 3), qw, six, six, *window, pair(900, 5)),
+        "quantized_linear": (q, pair(1, 3), qw.flatten(1)[:, :9], six, six, None),
+        "three_body_forces": (six, torch.arange(7), torch.arange(6).flip(0)),
+    }
+
+
+@pytest.mark.parametrize("name", samples())
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(ops, name).default, samples()[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+class Everything(torch.nn.Module):
+    def forward(self, x, w):
+        y = torch.ops.torch_ext.max_pool2x2(torch.ops.torch_ext.conv2d(x, w, None, [1, 1], [1, 1]))
+        y = functional.max_pool2d(functional.conv2d(y, w, padding="same", dilation=(1, 2)), 2, 1)
+        rows = functional.conv1d(y.flatten(2), w[:, :, 0], padding=1)
+        product = functional.baddbmm(rows[:, :, :1], rows, rows.mT, alpha=0.5)
+        torch.ops.torch_ext.baddbmm_(product, rows, rows.mT)
+        q, qw = (x.abs() * 30).to(torch.uint8), (w * 30).to(torch.int8)
+        sums = functional.conv_int8(q, qw, 7, padding=1) + torch.ops.torch_ext.zero_point_compensation(
+            qw, torch.tensor(7), [1, 1], [1], [1]
+        )
+        forces = torch.ops.torch_ext.three_body_forces(w[0, 0, 0], torch.arange(4), torch.arange(3).flip(0))
+        return functional.bmm(product, product), sums, functional.qconv(q, 0.5, 7, qw, 0.1, output_scale=9.0), forces
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, lambda model: torch.jit.trace(model, (torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)))],
+)
+def test_torchscript_round_trip(convert):
+    file = io.BytesIO()
+    torch.jit.save(convert(Everything()), file)
+    file.seek(0)
+    inputs = torch.randn(3, 4, 11, 14), torch.randn(4, 4, 3, 3)
+    assert_same(torch.jit.load(file)(*inputs), Everything()(*inputs))
+
+
+def test_compiles_as_one_graph():
+    inputs = torch.randn(3, 4, 11, 14), torch.randn(4, 4, 3, 3)
+    for actual, expected in zip(
+        torch.compile(Everything(), fullgraph=True)(*inputs), Everything()(*inputs), strict=True
+    ):
+        assert_near(actual.float(), expected.float())

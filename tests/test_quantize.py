@@ -1,0 +1,137 @@
+import io
+import weakref
+
+import pytest
+import torch
+from networks import Lambda, Tiny, operators_run, ready
+from support import TARGETS, assert_same
+from torch import nn
+
+from benchmarks import accuracy, models
+from torch_ext import optimize, quantize
+from torch_ext._library import native
+
+
+def batches(count=4):
+    return [torch.randn(4, 3, 32, 32) for _ in range(count)]
+
+
+@torch.no_grad()
+def error(small, model, *inputs):
+    expected = model(*inputs)
+    return float((small(*inputs) - expected).norm() / expected.norm())
+
+
+def test_activations_stay_bytes_between_layers_at_any_size(capsys):
+    model = ready(Tiny())
+    small = quantize(model, batches())
+    assert "batch 4 of 4" in capsys.readouterr().err
+    assert "dequantize" not in small.report and "fused_conv2d" not in small.report
+    assert small.report.count("+ quantize") == 3  # the image, and what each global average gives
+    assert error(small, model, torch.randn(3, 3, 41, 50)) < 0.02
+
+
+def test_every_target_gives_the_same_bits():
+    small, x = quantize(ready(Tiny(40)), batches()), torch.randn(2, 3, 47, 52)
+    expected = small(x)
+    for target in TARGETS:
+        native.force_target(target)
+        assert_same(small(x), expected)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3)
+
+    def forward(self, x, y=None):
+        return self.conv(x if y is None else x + y)
+
+
+def test_each_form_of_batch():
+    model, images = TwoInputs().eval(), torch.randn(8, 3, 12, 12)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, torch.arange(8)), batch_size=3)
+    for data in (loader, iter(images.split(2)), [(images,)], [{"x": images, "labels": torch.arange(8)}]):
+        assert error(quantize(model, data), model, images) < 0.02
+    assert error(quantize(model, [(images, images.flip(0))]), model, images, images.flip(0)) < 0.02
+
+
+def test_batches_are_not_held_on_to():
+    alive = []
+
+    def stream():
+        for _ in range(12):
+            assert sum(reference() is not None for reference in alive) <= 3
+            batch = torch.randn(2, 3, 16, 16)
+            alive.append(weakref.ref(batch))
+            yield batch
+
+    quantize(ready(Tiny()), stream())
+    assert len(alive) == 12
+
+
+@pytest.mark.parametrize("outlier", ["pixel", "image"])
+def test_an_outlier_does_not_ruin_the_range(outlier):
+    model, data = ready(Tiny()), batches()
+    if outlier == "pixel":
+        data[1][0, 0, 5, 5] = 1e5
+    else:
+        data[0][2] *= 1000
+    assert error(quantize(model, data), model, torch.randn(4, 3, 32, 32)) < 0.03
+
+
+def test_named_layers_stay_float_and_each_other_has_its_error():
+    model = ready(Tiny())
+    small = quantize(model, batches(), keep_float=["stem", "head"])
+    assert "stem.0: fused_conv2d" in small.report and "head: fused_linear" in small.report
+    assert "project: quantized_conv2d + add, error " in small.report
+    assert operators_run(small, batches()[0]).count("torch_ext::quantized_conv2d") == 4
+    with pytest.raises(ValueError, match="keep_float names"):
+        quantize(model, batches(), keep_float=["steam"])
+
+
+def test_what_has_no_int8_form_stays_float():
+    layers = {"a": nn.Conv2d(3, 8, 3), "norm": nn.GroupNorm(2, 8), "b": nn.Linear(8, 8), "c": nn.Linear(8, 8)}
+    model = Lambda(
+        lambda self, x: (lambda y: self.c(self.b(y).relu()) + y)(self.norm(self.a(x)).flatten(2).mT), **layers
+    )
+    small = quantize(model, batches())
+    assert "group_norm" in small.report and "quantized_linear" in small.report
+    assert error(small, model, torch.randn(2, 3, 20, 27)) < 0.03
+
+
+def test_a_model_that_is_captured_in_parts():
+    model = Lambda(lambda self, x: self.net(x) if x.std() > 0 else x, net=Tiny())
+    small = quantize(model, batches())
+    assert "net.project: quantized_conv2d" in small.report
+    assert 0 < error(small, model, batches()[0]) < 0.02
+
+
+def test_bad_or_constant_data():
+    model = ready(Tiny())
+    with pytest.raises(ValueError, match="batches is empty"):
+        quantize(model, [])
+    for value, message in [("nan", "batch 1 holds a NaN"), ("inf", "batch 1 gives a NaN or an infinity")]:
+        with pytest.raises(ValueError, match=message):
+            quantize(model, [batches()[0], torch.full((1, 3, 32, 32), float(value))])
+    for value in (0.0, 3.0):
+        x = torch.full((1, 3, 32, 32), value)
+        assert error(quantize(model, [x]), model, x) < 0.03
+
+
+def test_the_file_is_a_quarter_of_the_float_one():
+    def size(module):
+        file = io.BytesIO()
+        torch.jit.save(torch.jit.script(module), file)
+        return file.tell()
+
+    model, x = models.build("resnet18", 64), torch.randn(2, 3, 64, 64)
+    assert size(quantize(model, [x])) < 0.26 * size(optimize(model, (x,)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", accuracy.MODELS)
+def test_pretrained_models_are_as_accurate_as_in_onnx_runtime(name):
+    results = accuracy.compare(name)
+    assert results["torch_ext"].error <= results["ONNX Runtime"].error
+    assert results["torch_ext"].agreement >= results["ONNX Runtime"].agreement

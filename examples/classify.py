@@ -6,10 +6,11 @@ import statistics
 import time
 import warnings
 
+import cv2
+import numpy as np
 import skimage.data
 import timm
 import torch
-from PIL import Image, ImageOps
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
@@ -18,6 +19,14 @@ from torch_ext._library import native
 
 MODEL = "resnet18.a1_in1k"
 LABELS = ResNet18_Weights.DEFAULT.meta["categories"]
+
+
+def read_photo(path: str) -> torch.Tensor:
+    """Upright 8-bit RGB, whatever the file's format, depth and orientation."""
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+    if pixels is None:
+        raise OSError("it is not an image in a known format")
+    return v2.functional.to_image(pixels)
 
 
 def saved_and_reloaded(model: torch.nn.Module) -> tuple[torch.nn.Module, int]:
@@ -41,9 +50,8 @@ def main() -> None:
     parser.add_argument("image", nargs="?", help="default: scikit-image's cat")
     path = parser.parse_args().image
     try:
-        photo = ImageOps.exif_transpose(Image.open(path)) if path else Image.fromarray(skimage.data.chelsea())
-        pixels = v2.functional.to_image(photo.convert("RGB"))
-    except OSError as error:
+        pixels = read_photo(path) if path else v2.functional.to_image(skimage.data.chelsea())
+    except (OSError, cv2.error) as error:
         parser.error(f"cannot read {path}: {error}")
 
     warnings.simplefilter("ignore", FutureWarning)  # TorchScript's own deprecation

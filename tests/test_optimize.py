@@ -1,4 +1,5 @@
 import copy
+import pickle
 import random
 
 import pytest
@@ -147,6 +148,8 @@ BRANCHES = {
     "parity": (lambda x: x.size(3) % 2 == 0, (2, 3, 7, 8), (1, 3, 20, 21)),
     "batch of one": (lambda x: x.size(0) == 1, (1, 3, 7, 8), (2, 3, 20, 20)),
     "height of one": (lambda x: x.size(2) != 1, (2, 3, 7, 8), (1, 3, 1, 20)),
+    "longest side": (lambda x: max(x.shape[2:]) > 10, (2, 3, 4, 11), (1, 3, 9, 10)),
+    "rank after a squeeze": (lambda x: x[0].squeeze().dim() == 3, (2, 3, 7, 8), (1, 3, 1, 20)),
     "square": (lambda x: x.size(2) == x.size(3), (2, 3, 9, 9), (1, 3, 20, 21)),
     "size as a number": (lambda x: int(x.size(3)) == 20, (2, 3, 9, 20), (1, 3, 20, 21)),
 }
@@ -190,6 +193,20 @@ def test_a_branch_on_values_stays_in_python():
     assert "branches on the values" in fast.report
     for x in (X.abs(), -X.abs()):
         assert_same_behaviour(fast, model, x)
+
+
+def branches_on_types(self, x):
+    y = self.a(x) if isinstance(self.a, nn.Conv2d) else -self.a(x)
+    return self.scripted(y)
+
+
+def test_parts_keep_their_type_and_survive_copying():
+    model = Lambda(branches_on_types, a=conv(), scripted=torch.jit.script(conv(8).eval()))
+    fast = optimize(model, (X,))
+    assert "a runs as one graph" in fast.report
+    for runner in (fast, copy.deepcopy(fast)):
+        assert_same_behaviour(runner, model, X)
+    assert_same_behaviour(pickle.loads(pickle.dumps(fast.a)), model.a, X)
 
 
 def test_hooks_go_on_firing():

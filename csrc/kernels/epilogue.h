@@ -192,7 +192,7 @@ inline void finish(Tile<V, Rows, Cols>& tile, const Epilogue& epilogue, const Ti
     if (place.columns == kWidth)
       return finish_in_registers(tile, epilogue, place.offsets, place.channel, RowAccess<Cols, WholeVector>{});
     // Only the widest vectors leave tails in ordinary networks, and only narrow tiles feel them.
-    if constexpr (kVectorBytes == 64 && Cols <= 2) {
+    if constexpr (kVectorBytes == 64 && Cols < 4) {
       const RowAccess<Cols, PartialVector> access{{place.columns - kWidth + kLanesOf<V>}};
       return finish_in_registers(tile, epilogue, place.offsets, place.channel, access);
     }

@@ -136,7 +136,7 @@ struct Product {
   T alpha = 1, beta = 0;
 };
 
-// to[c * to_stride + r] = from[r * from_stride + c]
+// to[c * to_stride + r] = from[r * from_stride + c]. Given to_rows, that replaces c * to_stride with to_rows[c].
 struct TransposeJob {
   const void* from = nullptr;
   int64_t from_stride = 0;
@@ -144,6 +144,7 @@ struct TransposeJob {
   int64_t to_stride = 0;
   int64_t rows = 0;
   int64_t columns = 0;
+  const int64_t* to_rows = nullptr;
 };
 
 // Pools `rows` of a dense tensor, counted through all of its images or planes.

@@ -17,21 +17,24 @@ template <class V, bool Whole>
     row = smaller(row, job.rows - height);
     column = smaller(column, job.columns - width);
     const T* from = static_cast<const T*>(job.from) + row * job.from_stride + column;
-    T* to = static_cast<T*>(job.to) + column * job.to_stride + row;
+
     V block[kSide];
     unroll<kSide>([&](auto i) {
       block[i] = Whole ? load<V>(from) : i < height ? load_first<V>(from, width) : V{};
       from += job.from_stride;
     });
     transpose(block);
-    unroll<kSide>([&](auto i) {
-      if constexpr (Whole) {
-        store(to, block[i]);
-      } else if (i < width) {
-        store_first(to, block[i], height);
-      }
-      to += job.to_stride;
-    });
+    const auto write = [&](auto row_offset) {
+      unroll<kSide>([&](int i) {
+        if constexpr (Whole) {
+          store(static_cast<T*>(job.to) + row + row_offset(column + i), block[i]);
+        } else if (i < width) {
+          store_first(static_cast<T*>(job.to) + row + row_offset(column + i), block[i], height);
+        }
+      });
+    };
+    if (job.to_rows != nullptr) return write([&](int64_t c) { return job.to_rows[c]; });
+    write([&](int64_t c) { return c * job.to_stride; });
   };
   // Follow the side whose rows lie farther apart: it is the one that is not in cache.
   if (job.from_stride >= job.to_stride) {

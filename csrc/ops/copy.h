@@ -16,6 +16,12 @@ struct Strided {
   Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
+template <class T>
+void transpose(const Context& context, const TransposeJob& job) {
+  const CommonKernels& kernels = *context.target->common;
+  (sizeof(T) == 1 ? kernels.transpose_1 : sizeof(T) == 4 ? kernels.transpose_4 : kernels.transpose_8)(job);
+}
+
 // Copies a matrix between any two layouts, with vectors wherever each side has adjacent elements.
 template <class T>
 void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, int64_t rows, int64_t columns) {
@@ -31,11 +37,7 @@ void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, i
       std::memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride, columns * sizeof(T));
     }
   } else if (from.column_stride == 1 && to.row_stride == 1 && rows > 1) {
-    const CommonKernels& kernels = *context.target->common;
-    const auto transpose = sizeof(T) == 1   ? kernels.transpose_1
-                           : sizeof(T) == 4 ? kernels.transpose_4
-                                            : kernels.transpose_8;
-    transpose({from.data, from.row_stride, to.data, to.column_stride, rows, columns});
+    transpose<T>(context, {from.data, from.row_stride, to.data, to.column_stride, rows, columns});
   } else {
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t c = 0; c < columns; ++c) {

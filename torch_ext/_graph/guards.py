@@ -21,6 +21,7 @@ class SizeLog:
         self.facts: list[sympy.Basic] = []
         self.symbols: list[list[Any]] = []  # for each input, its sizes before any was found to be fixed
         self._inside_operator = False
+        self._squeezed: list[sympy.Basic] = []
 
     @contextlib.contextmanager
     def inside_operator(self) -> Iterator[None]:
@@ -29,6 +30,14 @@ class SizeLog:
             yield
         finally:
             self._inside_operator = before
+
+    def note_squeeze(self, sizes: Any) -> None:
+        """The result's rank depends on whether these sizes are 1. That matters once Python asks for a shape."""
+        self._squeezed += [sympy.Ne(size.node._expr, 1) for size in sizes if isinstance(size, torch.SymInt)]
+
+    def note_shape_query(self) -> None:
+        self.facts += self._squeezed
+        self._squeezed = []
 
     @contextlib.contextmanager
     def watching(self, inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -79,6 +88,8 @@ def _integer_code(expression: sympy.Basic, names: dict[sympy.Symbol, str]) -> st
         return names[expression]
     parts = [_integer_code(part, names) for part in expression.args]
     kind = type(expression).__name__
+    if kind in ("Max", "Min"):
+        return f"{kind.lower()}([{', '.join(parts)}])"
     if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
         kind, parts = "Mul", parts[:1] * int(expression.args[1])
     operator = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}[kind]

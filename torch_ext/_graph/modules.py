@@ -110,6 +110,14 @@ class OptimizedPart(torch.nn.Module):
             return super().__getattr__(name)
         return getattr(self.original, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that the model's own `isinstance` tests go the way that they did."""
+        return type(self.original)
+
+    def __reduce__(self) -> Any:
+        return OptimizedPart, (self.optimized, self.original), self.__dict__
+
     def __bool__(self) -> bool:
         return bool(self.original)
 

@@ -88,9 +88,9 @@ class Partition:
                 for name, part in self.parts.items()
             }
             for parent in list(result.modules()):
-                parent._modules.update(
-                    {key: replacements[child] for key, child in parent._modules.items() if child in replacements}
-                )
+                for key, child in list(parent._modules.items()):
+                    if child in replacements:
+                        parent._modules[key] = replacements[child]
         lines = [line for name, part in self.parts.items() for line in report.describe(name, part)]
         vars(result)["report"] = "\n".join([*self.notes, *lines])
         return result

@@ -174,6 +174,9 @@ STAND_INS: dict[Any, Callable[..., Tensor | None]] = {
 }
 
 
+SHAPE_QUERIES = (Tensor.dim, Tensor.size, Tensor.__len__, Tensor.shape.__get__, Tensor.ndim.__get__)  # type: ignore[attr-defined]
+
+
 class Substitution(TorchFunctionMode):
     def __init__(self, log: SizeLog) -> None:
         super().__init__()
@@ -181,6 +184,12 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in SHAPE_QUERIES:
+            self.log.note_shape_query()
+        elif func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
+            source, *dims = [*args, *kwargs.values()]
+            chosen = [dim for value in dims for dim in int_list(value)] if dims else range(source.dim())
+            self.log.note_squeeze([source.size(dim) for dim in chosen if source.dim()])
         with self.log.inside_operator():
             if func in STAND_INS and not torch.is_autocast_enabled("cpu"):
                 result = STAND_INS[func](*args, **kwargs)

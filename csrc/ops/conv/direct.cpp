@@ -74,11 +74,15 @@ class Direct {
     int64_t pixel_bytes = shape_.in_channels * sizeof(Operand);
     for (const Window& window : shape_.axes) pixel_bytes *= smaller(window.stride, window.taps);
     const Extents outputs = shape_.outputs();
+    const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
     return {.extents = outputs,
-            .size = bounded(kPatchBytes / pixel_bytes, kFewestPixels, kMostPixels),
+            // Weights that outweigh a small image are better read once than the image is kept in L2.
+            .size = heavy && volume(outputs) <= kMostPixels
+                        ? kMostPixels
+                        : bounded(kPatchBytes / pixel_bytes, kFewestPixels, kMostPixels),
             .rows = smaller(shape_.axes[kHeight].taps, 4),
             .columns = panels_.count(),
-            .heavy_weights = shape_.group_outputs() * shape_.taps() > volume(outputs)};
+            .heavy_weights = heavy};
   }
 
   // True if the box reads no padding, and the kernel can take the input as it is.

@@ -3,8 +3,8 @@
 namespace torch_ext {
 namespace {
 
-// Weights for each column that are rearranged at a time, so that the block stays in L1.
-constexpr int64_t kBlockWeights = 96;
+// Weights of each column that are transposed at a time, so that their rows stay in L1 until they are full.
+constexpr int64_t kBlockWeights = 128;
 
 // The distance between consecutive taps, or 0 if it varies.
 int64_t even_tap_stride(const ConvShape& shape, const Layout& layout) {
@@ -28,42 +28,53 @@ void read_as(const Context& context, const ConvShape& shape, const Filter& filte
   const int64_t tap_size = inputs.size() * columns.width;
   const Stored* first = static_cast<const Stored*>(filter.data) + columns.channels.begin * layout.strides[kBatch] +
                         inputs.begin * layout.channel_stride;
-  if (count < columns.width) std::fill_n(to, taps * tap_size, Real{0});
+  for (int64_t row = 0; count < columns.width && row < taps * inputs.size(); ++row) {
+    std::fill_n(to + row * columns.width + count, columns.width - count, Real{0});
+  }
 
-  // Gives `depth` weights of each output channel, `step` apart, as rows of `width`.
-  const auto transpose = [&](const Stored* from, int64_t step, int64_t depth, Real* rows) {
+  // Writes `depth` weights of each output channel, `step` apart, to the rows that start at `rows`.
+  const auto to_rows = [&](const Stored* from, int64_t step, int64_t depth, const int64_t* rows) {
     if constexpr (std::is_same_v<Stored, Real>) {
-      copy_matrix<Real>(context, {from, layout.strides[kBatch], step}, {rows, 1, columns.width}, count, depth);
-    } else {
-      const Scratch<Stored> bytes(depth * count);
-      copy_matrix<Stored>(context, {from, layout.strides[kBatch], step}, {bytes.data(), 1, count}, count, depth);
-      const int32_t* zero_points = filter.zero_points + columns.channels.begin;
-      for (int64_t i = 0; i < depth; ++i) {
-        for (int64_t k = 0; k < count; ++k)
-          rows[i * columns.width + k] = static_cast<Real>(bytes[i * count + k] - zero_points[k]);
+      if (step == 1) return transpose<Real>(context, {from, layout.strides[kBatch], to, 0, count, depth, rows});
+    }
+    const Scratch<Stored> block(depth * count);
+    copy_matrix<Stored>(context, {from, layout.strides[kBatch], step}, {block.data(), 1, count}, count, depth);
+    for (int64_t i = 0; i < depth; ++i) {
+      Real* row = to + rows[i];
+      for (int64_t k = 0; k < count; ++k) {
+        if constexpr (std::is_same_v<Stored, Real>) {
+          row[k] = block[i * count + k];
+        } else {
+          row[k] = static_cast<Real>(block[i * count + k] - filter.zero_points[columns.channels.begin + k]);
+        }
       }
     }
   };
 
-  if (taps > 1 && even_tap_stride(shape, layout) == 1 && (layout.channel_stride == taps || inputs.size() == 1)) {
-    // Contiguous: transpose a block with its taps innermost, then deal the rows out to their taps.
-    const int64_t block = bounded(kBlockWeights / taps, 1, inputs.size());
-    const Scratch<Real> rows(block * taps * columns.width);
-    if (count < columns.width) std::fill_n(rows.data(), block * taps * columns.width, Real{0});
-    for (int64_t c = 0; c < inputs.size(); c += block) {
-      const int64_t size = smaller(block, inputs.size() - c);
-      transpose(first + c * taps, 1, size * taps, rows.data());
-      for (int64_t i = 0; i < size; ++i) {
-        copy_matrix<Real>(context, {&rows[i * taps * columns.width], columns.width, 1},
-                          {to + (c + i) * columns.width, tap_size, 1}, taps, columns.width);
+  std::array<int64_t, kBlockWeights> rows{};
+  if (even_tap_stride(shape, layout) == 1 && (layout.channel_stride == taps || inputs.size() == 1)) {
+    // Contiguous: each output channel is one run of memory, with its taps innermost.
+    for (int64_t start = 0, c = 0, tap = 0; start < inputs.size() * taps; start += kBlockWeights) {
+      const int64_t depth = smaller(kBlockWeights, inputs.size() * taps - start);
+      for (int64_t i = 0; i < depth; ++i) {
+        rows[i] = tap * tap_size + c * columns.width;
+        if (++tap == taps) {
+          tap = 0;
+          ++c;
+        }
       }
+      to_rows(first + start, 1, depth, rows.data());
     }
     return;
   }
   const Scratch<int64_t> offsets(taps);
   list_offsets(shape.filter(), layout.strides, 0, offsets.data());
   for (int64_t tap = 0; tap < taps; ++tap) {
-    transpose(first + offsets[tap], layout.channel_stride, inputs.size(), to + tap * tap_size);
+    for (int64_t start = 0; start < inputs.size(); start += kBlockWeights) {
+      const int64_t depth = smaller(kBlockWeights, inputs.size() - start);
+      for (int64_t i = 0; i < depth; ++i) rows[i] = tap * tap_size + (start + i) * columns.width;
+      to_rows(first + offsets[tap] + start * layout.channel_stride, layout.channel_stride, depth, rows.data());
+    }
   }
 }
 

@@ -18,6 +18,8 @@ constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
 
+constexpr double kCallCost = 200;  // of one product of a Winograd point and a panel, however small
+
 constexpr double kCachedWeights = 128 << 10;  // elements that stay in L2
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
@@ -45,6 +47,7 @@ double product_cost(const PlanRequest& request, const Work& work, double rows, d
   const double multiplies = rows * weights * work.multiply;
   const double fetch = weights * work.lanes > kCachedWeights ? weights * kStreamCost : 0;
   const double plain_weights = work.groups * work.taps * work.inputs * work.vectors;
+  // Transformed weights outgrow the cache, so they are written out as well as read back.
   const double packing = request.weights_kept ? 0
                                               : plain_weights * kTransposeCost + weights * kTransformCost +
                                                     (weights > plain_weights ? fetch : 0);
@@ -106,7 +109,8 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double weights = work.groups * points * pieces * work.units * work.vectors;
   const double input_vectors = std::ceil(work.groups * work.units / work.lanes);
   const double refetch = weights * work.lanes > kCachedWeights ? (phases - 1) * weights * kStreamCost / 4 : 0;
-  return product_cost(request, work, tiles, weights) + refetch +
+  const double calls = work.groups * phases * points * std::ceil(work.vectors / 4);
+  return product_cost(request, work, tiles, weights) + refetch + calls * kCallCost +
          transformed * input_vectors * points * (kTransformCost + kCopyCost / 2) +
          tiles * work.groups * work.vectors * points * (kTransformCost + kTileStartCost) +
          work.pixels * work.groups * work.finish;

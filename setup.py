@@ -47,7 +47,9 @@ def source_flags() -> dict[Path, str]:
     flags = {Path(f"csrc/kernels/targets/{name}.cpp"): f"-O2 {isa}" for name, isa in target_flags().items()}
     includes = [*include_paths(), sysconfig.get_path("include")]
     abi = int(torch.compiled_with_cxx11_abi())
-    with_torch = f"-O2 -fopenmp -D_GLIBCXX_USE_CXX11_ABI={abi} " + shlex.join(f"-isystem{path}" for path in includes)
+    with_torch = f"-O2 -ftree-vectorize -fopenmp -D_GLIBCXX_USE_CXX11_ABI={abi} " + shlex.join(
+        f"-isystem{path}" for path in includes
+    )
     flags |= dict.fromkeys(sorted(Path("csrc/bindings").glob("*.cpp")), with_torch)
     return flags | dict.fromkeys(sorted([*Path("csrc/base").glob("*.cpp"), *Path("csrc/ops").rglob("*.cpp")]), "-O3")
 

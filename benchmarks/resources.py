@@ -38,10 +38,12 @@ def growth() -> None:
         "3x3, channels": (Layer(128, 128, 28), Layer(1280, 128, 28)),
         "1x1, pixels": (Layer(64, 64, 100, 1), Layer(64, 64, 316, 1)),
         "depthwise, pixels": (depthwise(64, 100), depthwise(64, 316)),
+        "1x1, pixels, both beyond the caches": (Layer(64, 64, 520, 1), Layer(64, 64, 1644, 1)),
+        "depthwise, pixels, both beyond the caches": (depthwise(64, 520), depthwise(64, 1644)),
     }
     for name, layers in pairs.items():
         calls = {str(layer): float_conv.contest(layer, packed=True).ours for layer in layers}
-        small, large = medians(calls, 9).values()
+        small, large = medians(calls, 5).values()
         extra = []
         for call in calls.values():
             torch_ext.clear_cache()

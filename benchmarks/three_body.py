@@ -1,9 +1,10 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from benchmarks.timing import Contest, Row, check_close
+from torch_ext._library import native
 
 POINTS = 1_000_000
 PAIR_SAMPLE = 100  # the pair sum is timed on one row in this many, as it would take minutes on all
@@ -27,6 +28,12 @@ def pair_sum(x: torch.Tensor, neighbors: torch.Tensor) -> torch.Tensor:
     return forces.index_add_(0, neighbors.flatten(), (fj.sum(2) - (fi + fj).sum(1)).flatten())
 
 
+def on_generic(call: Callable[[], torch.Tensor]) -> None:
+    native.force_target("generic")
+    call()
+    native.force_target("")
+
+
 def contest(count: int) -> Contest:
     x = torch.rand(POINTS)
     neighbors = (torch.arange(POINTS)[:, None] + torch.randint(-500, 500, (POINTS, count))) % POINTS
@@ -35,6 +42,7 @@ def contest(count: int) -> Contest:
     check_close(ours(), factorised(x, neighbors), 1e-4)
     check_close(factorised(x, sample), pair_sum(x, sample), 1e-4)
     beside = {"1% as pairs": partial(pair_sum, x, sample), "1% factorised": partial(factorised, x, sample)}
+    beside["our generic target"] = partial(on_generic, ours)
     return Contest(
         {"tensor operations": partial(factorised, x, neighbors)}, ours, bytes=neighbors.nbytes, beside=beside
     )

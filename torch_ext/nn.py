@@ -11,6 +11,8 @@ from torch_ext._packing import KeepsPackedWeights
 
 __all__ = ["Conv2d", "QuantizedConv"]
 
+_PACKED_QCONV = torch.ops.torch_ext.packed_qconv.default
+
 
 class Conv2d(KeepsPackedWeights, torch.nn.Conv2d):
     """A forward-only `torch.nn.Conv2d`: the same constructor, padding modes and `state_dict`."""
@@ -63,12 +65,12 @@ class QuantizedConv(KeepsPackedWeights):
     ) -> None:
         super().__init__()
         tensors = {
+            "input_scale": input_scale,
+            "input_zero_point": input_zero_point,
             "weight": weight,
             "weight_scale": weight_scale,
             "weight_zero_point": weight_zero_point,
             "bias": bias,
-            "input_scale": input_scale,
-            "input_zero_point": input_zero_point,
             "output_scale": output_scale,
             "output_zero_point": output_zero_point,
         }
@@ -89,7 +91,14 @@ class QuantizedConv(KeepsPackedWeights):
         self.groups = groups
         self.output_dtype = output_dtype
 
+    def _eager_forward(self, input: Tensor) -> Tensor:
+        """The buffers are in the operator's order. Eight attribute lookups are slow beside a small layer."""
+        window = self.stride, self.padding, self.dilation, self.groups
+        return _PACKED_QCONV(input, *self._buffers.values(), *window, output_dtype=self.output_dtype)
+
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and len(self._buffers) == 8:
+            return self._eager_forward(input)
         return torch.ops.torch_ext.packed_qconv(
             input,
             self.input_scale,

@@ -9,9 +9,8 @@ void Int8Call::run(const ConvShape& shape, const QuantEpilogue& epilogue, const 
   const bool signed_input = input.scalar_type() == at::kChar;
   // The zero points as bytes: first the padding pixel, and all together what the packings depend on.
   std::string use(input_zero_points.size() + weight_zero_points.size() + 1, signed_input ? 's' : 'u');
-  const auto low_byte = [](int32_t value) { return static_cast<char>(value); };
-  std::transform(weight_zero_points.begin(), weight_zero_points.end(),
-                 std::transform(input_zero_points.begin(), input_zero_points.end(), use.begin(), low_byte), low_byte);
+  std::copy(weight_zero_points.begin(), weight_zero_points.end(),
+            std::copy(input_zero_points.begin(), input_zero_points.end(), use.data()));
   const auto kept = keep_weights ? packings_of(weight, use) : nullptr;
   as_operator(op, [&] {
     int8_conv(aten_context(), {.shape = shape,

@@ -1,5 +1,7 @@
 // conv_int8, zero_point_compensation and qconv, whose scales and zero points are tensors.
-#include <cmath>
+#include <bit>
+#include <cfloat>
+#include <span>
 
 #include "bindings/int8_call.h"
 #include "ops/conv/conv.h"
@@ -21,21 +23,22 @@ void check_per_channel(const Checks& checks, const char* name, const Tensor& val
               values.sym_sizes());
 }
 
-// The values of such a tensor, one for each channel, after `check` has seen each.
+// The values of such a tensor, one for each channel. `refuse` gets the first that is not `valid`.
+// This runs in every call, so the loop has no branch, and vectorises.
 template <class Stored, class T>
-std::vector<T> expanded(const Tensor& values, int64_t channels, const auto& check) {
-  const auto* data = values.const_data_ptr<Stored>();
-  if (values.numel() == 1) {
-    check(data[0]);
-    return std::vector<T>(channels, static_cast<T>(data[0]));
-  }
-  std::vector<T> result(channels);
-  const int64_t stride = values.stride(0);
-  for (int64_t c = 0; c < channels; ++c) {
-    check(data[c * stride]);
-    result[c] = static_cast<T>(data[c * stride]);
-  }
-  return result;
+std::vector<T> expanded(const Tensor& values, int64_t channels, const auto& valid, const auto& refuse) {
+  const Tensor dense = values.contiguous();
+  const std::span<const Stored> given_values(dense.const_data_ptr<Stored>(), dense.numel());
+  int invalid = 0;
+  for (const Stored value : given_values) invalid |= valid(value) ? 0 : 1;
+  if (invalid != 0) refuse(*std::find_if_not(given_values.begin(), given_values.end(), valid));
+  if (given_values.size() == 1) return std::vector<T>(channels, static_cast<T>(given_values[0]));
+  return {given_values.begin(), given_values.end()};
+}
+
+// Tensor::to would go through the dispatcher even to do nothing.
+Tensor as_dtype(const Tensor& values, at::ScalarType dtype) {
+  return values.scalar_type() == dtype ? values : values.to(dtype);
 }
 
 Range range_of(at::ScalarType dtype) { return dtype == at::kByte ? Range{0, 256} : Range{-128, 128}; }
@@ -43,23 +46,19 @@ Range range_of(at::ScalarType dtype) { return dtype == at::kByte ? Range{0, 256}
 std::vector<int32_t> zero_points(const char* op, const char* name, const OptionalTensor& values, int64_t channels,
                                  Range range) {
   if (!given(values)) return std::vector<int32_t>(channels, 0);
-  const auto check = [&](int64_t value) {
-    TORCH_CHECK(value >= range.begin && value < range.end, op, ": ", name, " must lie in its tensor's range, [",
-                range.begin, ", ", range.end - 1, "], got ", value);
+  const auto valid = [range](int64_t value) { return value >= range.begin && value < range.end; };
+  const auto refuse = [&](int64_t value) {
+    TORCH_CHECK(false, op, ": ", name, " must lie in its tensor's range, [", range.begin, ", ", range.end - 1,
+                "], got ", value);
   };
-  if (values->scalar_type() == at::kInt) return expanded<int32_t, int32_t>(*values, channels, check);
-  return expanded<int64_t, int32_t>(values->scalar_type() == at::kLong ? *values : values->to(at::kLong), channels,
-                                    check);
-}
-
-std::vector<float> floats(const Tensor& values, int64_t channels, const auto& check) {
-  return expanded<float, float>(values.scalar_type() == at::kFloat ? values : values.to(at::kFloat), channels, check);
+  if (values->scalar_type() == at::kInt) return expanded<int32_t, int32_t>(*values, channels, valid, refuse);
+  return expanded<int64_t, int32_t>(as_dtype(*values, at::kLong), channels, valid, refuse);
 }
 
 std::vector<float> scales(const char* op, const char* name, const Tensor& values, int64_t channels) {
-  return floats(values, channels, [&](float value) {
-    TORCH_CHECK(value > 0 && std::isfinite(value), op, ": ", name, " must be positive and finite in float32, got ",
-                value);
+  const auto valid = [](float value) { return std::bit_cast<uint32_t>(value) - 1 < std::bit_cast<uint32_t>(FLT_MAX); };
+  return expanded<float, float>(as_dtype(values, at::kFloat), channels, valid, [&](float value) {
+    TORCH_CHECK(false, op, ": ", name, " must be positive and finite in float32, got ", value);
   });
 }
 
@@ -180,11 +179,12 @@ Tensor qconv(const Tensor& input, const Tensor& input_scale, const Tensor& input
   const float sx = scales(op, "input_scale", input_scale, 1)[0];
   const float sy = given(output_scale) ? scales(op, "output_scale", *output_scale, 1)[0] : 1;
   std::vector<float> multipliers = scales(op, "weight_scale", weight_scale, channels);
-  std::vector<float> biases =
-      given(bias) && !joins_sum ? floats(*bias, channels, [](float) {}) : std::vector<float>(channels, 0);
-  for (int64_t k = 0; k < channels; ++k) {
-    multipliers[k] = sx * multipliers[k] / sy;
-    biases[k] /= sy;
+  for (float& multiplier : multipliers) multiplier = sx * multiplier / sy;
+  std::vector<float> biases(channels, 0);
+  if (given(bias) && !joins_sum) {
+    const Tensor real = as_dtype(*bias, at::kFloat).contiguous();
+    const float* first = real.const_data_ptr<float>();
+    std::transform(first, first + channels, biases.begin(), [sy](float value) { return value / sy; });
   }
   QuantEpilogue epilogue{.output = output.data_ptr(),
                          .type = QuantOutput::float32,

@@ -75,11 +75,11 @@ class CookToom {
   // Wraps a coefficient, as Clang before 18 takes no double as a template argument.
   struct Factor {
     int64_t bits;
-    consteval Factor(double value) : bits(__builtin_bit_cast(int64_t, value)) {}  // NOLINT(*-explicit-*)
+    constexpr Factor(double value) : bits(__builtin_bit_cast(int64_t, value)) {}  // NOLINT(*-explicit-*)
   };
 
   // Points that are each other's reciprocals keep the powers, and so the rounding error, small.
-  static consteval double point(int pair) {
+  static constexpr double point(int pair) {
     constexpr double kRootTwo = 1.4142135623730951;
     if (kPairs == 1) return 1;
     if (kPairs == 2 && kZero == 1) return pair == 0 ? 1 / kRootTwo : kRootTwo;
@@ -87,19 +87,19 @@ class CookToom {
     return pair == 0 ? 1 : pair == 1 ? 0.375 : 1.875;
   }
 
-  static consteval double power(double base, int exponent) {
+  static constexpr double power(double base, int exponent) {
     return exponent == 0 ? 1 : base * power(base, exponent - 1);
   }
 
   // Coefficient `degree` of the product of (y - p^2) over all pairs but `skipped`.
-  static consteval double vanishing(int skipped, int degree, int pair = 0) {
+  static constexpr double vanishing(int skipped, int degree, int pair = 0) {
     if (pair == kPairs) return degree == 0 ? 1 : 0;
     if (pair == skipped) return vanishing(skipped, degree, pair + 1);
     return vanishing(skipped, degree - 1, pair + 1) - power(point(pair), 2) * vanishing(skipped, degree, pair + 1);
   }
 
   // The product of (p - q) over the other finite points q: Lagrange's denominator.
-  static consteval double slope_at(int pair) {
+  static constexpr double slope_at(int pair) {
     double slope = 2 * power(point(pair), 1 + kZero);
     for (int other = 0; other < kPairs; ++other) {
       if (other != pair) slope *= power(point(pair), 2) - power(point(other), 2);

@@ -16,7 +16,7 @@
 namespace torch_ext::TORCH_EXT_TARGET {
 
 template <class F, int... WinogradTiles>
-consteval ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradTiles...>) {
+constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradTiles...>) {
   return {
       kLanes<typename F::Sum>,
       kPanelVectors,
@@ -29,12 +29,12 @@ consteval ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradT
 }
 
 template <class T>
-consteval PoolKernels<T> pool_kernels() {
+constexpr PoolKernels<T> pool_kernels() {
   return {max_pool_pixels<T>, max_pool_planes<T>};
 }
 
 template <class T>
-consteval FloatKernels<T> float_kernels() {
+constexpr FloatKernels<T> float_kernels() {
   return {product_kernels<FloatFormat<T>>(std::make_integer_sequence<int, kWinogradTileCount>{}),
           narrow_products<T>,
           pool_kernels<T>(),
@@ -45,7 +45,7 @@ consteval FloatKernels<T> float_kernels() {
 
 // A template, so that a VNNI target, which borrows these from its base, compiles none of them.
 template <class Float = float, class Double = double, class Byte = uint8_t>
-consteval CommonKernels common_kernels() {
+constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),  float_kernels<Double>(), pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),    average_pool<Float>,     average_pool<Byte>,
           finish_rows<Float>,      finish_rows<Byte>,       transpose_matrix<Byte>,
@@ -53,7 +53,7 @@ consteval CommonKernels common_kernels() {
 }
 
 template <class Packed = Quads>
-consteval IntegerKernels integer_kernels() {
+constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}};
   if constexpr (kHasQuadDot) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   return kernels;

@@ -53,7 +53,7 @@ struct FloatBits<double> {
   static constexpr double kRounder = 0x1.8p52;
 };
 
-consteval double inverse_factorial(int n) { return n <= 1 ? 1 : inverse_factorial(n - 1) / n; }
+constexpr double inverse_factorial(int n) { return n <= 1 ? 1 : inverse_factorial(n - 1) / n; }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, where a short Taylor series is exact to rounding.
 template <class V>

@@ -60,9 +60,9 @@ class Direct {
     const auto pack = [&](FilterColumns columns, Weight* to) {
       pack_runs<F>(context_, shape_, problem_.filter, columns, run_taps_, to);
     };
-    const PanelWeights<Weight, decltype(pack)> weights(context_, problem_.filter,
-                                                       {&kernels_.gemm, shape_.groups, run_taps_}, panels_, depth_,
-                                                       blocks.boxes() == 1, pack);
+    const PanelWeights<Weight, decltype(pack)> weights(
+        context_, problem_.filter, {&kernels_.gemm, shape_.groups, run_taps_}, panels_, depth_,
+        blocks.boxes() <= smaller(threads.count, kPrivatePackings), pack);
     threads.share(blocks.tasks(), [&](int64_t task) { compute(blocks.box(task), blocks.slice(task), weights); });
   }
 

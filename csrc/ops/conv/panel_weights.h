@@ -42,8 +42,11 @@ class FilterPanels {
   int64_t groups_, group_inputs_, group_outputs_;
 };
 
+// Up to this many threads had better each pack a panel than pass it from one core's cache to another's.
+inline constexpr int64_t kPrivatePackings = 2;
+
 // Hands out packed panels of `depth` Weights for each column. A filter that is not kept, and whose
-// panels are each used once, is packed a panel at a time, straight into the cache.
+// panels a thread uses only once, is packed a panel at a time, straight into that thread's cache.
 template <class Weight, class Pack>
 class PanelWeights {
  public:

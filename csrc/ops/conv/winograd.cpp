@@ -57,8 +57,9 @@ class WinogradConv {
          .heavy_weights = streamed && shape_.group_outputs() > volume(tiles_)},
         phases % threads.count == 0 ? 1 : threads.count);
     const auto pack = [&](FilterColumns columns, Weight* to) { pack_panel(columns, to); };
-    const PanelWeights<Weight, decltype(pack)> weights(context_, problem_.filter, {&kernels_, shape_.groups}, panels_,
-                                                       depth, blocks.boxes() * phases == 1, pack);
+    const PanelWeights<Weight, decltype(pack)> weights(
+        context_, problem_.filter, {&kernels_, shape_.groups}, panels_, depth,
+        blocks.boxes() * phases <= smaller(threads.count, kPrivatePackings), pack);
     std::atomic<bool> finite = true;
     threads.share(blocks.tasks() * phases, [&](int64_t i) {
       const int64_t task = i % blocks.tasks();

@@ -70,7 +70,7 @@ def run_case(seed):
     native.force_target(rng.choice(TARGETS))
     native.force_algorithm(rng.choice([*native.algorithms(), *[""] * 6]))
     if seed % 100 == 0:
-        torch.set_num_threads(rng.choice([1, 1, 2]))
+        torch.set_num_threads(rng.choice([1, 1, 1, 2]))
     try:
         rng.choice([*cases.ALL, wild_arguments, wild_arguments, wild_arguments])(rng)
     except Exception as error:

@@ -168,8 +168,7 @@ inline bool any(V mask) {
   return bits != 0;
 }
 
-// Lane i of the result is table[indices[i]]. Separate loads: on AMD, and on Intel since its Downfall
-// microcode, they beat the gather instructions.
+// Lane i of the result is table[indices[i]]. Separate loads, as gather instructions are microcoded on many CPUs.
 template <class T, class Index>
 inline Vec<T> gather(const T* table, const Index* indices) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {

@@ -7,7 +7,7 @@
 namespace torch_ext {
 namespace {
 
-// Costs, for one vector, in the time of one vector multiply. They are fitted to the sweep benchmark.
+// Costs, for one vector, in the time of one vector multiply. The sweep benchmark shows where they mislead.
 constexpr double kCopyCost = 3;
 constexpr double kTransposeCost = 7;
 constexpr double kFinishCost = 4;

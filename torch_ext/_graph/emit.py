@@ -71,7 +71,8 @@ class Emitter:
         return _function(f"self, {inputs}", [*shortcut, *body, result]), program
 
     def _checks(self) -> list[str]:
-        rules, lines = self.capture.rules, []
+        rules = self.capture.rules
+        lines: list[str] = []
         for name, sizes in zip(self.capture.interface.names, rules.fixed, strict=True):
             margins = "" if lines else ", ".join(rules.margins)
             lines.append(f"torch.ops.torch_ext.check_sizes({name}, {sizes}, [{margins}], {rules.description!r})")

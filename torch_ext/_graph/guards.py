@@ -49,7 +49,7 @@ class SizeLog:
         if not nodes:
             yield
             return
-        environment = nodes[0].shape_env
+        environment: Any = nodes[0].shape_env
         evaluate = environment.evaluate_sym_node
 
         def record(node: Any, *args: Any, **kwargs: Any) -> Any:

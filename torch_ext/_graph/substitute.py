@@ -187,7 +187,8 @@ class Substitution(TorchFunctionMode):
         if func in SHAPE_QUERIES:
             self.log.note_shape_query()
         elif func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
-            source, *dims = [*args, *kwargs.values()]
+            values: list[Any] = [*args, *kwargs.values()]
+            source, dims = values[0], values[1:]
             chosen = [dim for value in dims for dim in int_list(value)] if dims else range(source.dim())
             self.log.note_squeeze([source.size(dim) for dim in chosen if source.dim()])
         with self.log.inside_operator():

@@ -28,12 +28,14 @@ void check_terms(const Checks& checks, const SymSizes& sizes, const OptionalTens
 }
 
 // `ranges` describe each uint8 tensor among the inputs and then the residual, in order.
-Tensor fused_elementwise(at::TensorList inputs, at::TensorList ranges, const OptionalTensor& scale,
-                         const OptionalTensor& shift, const OptionalTensor& residual, std::string_view activation,
-                         double low, double high, const OptionalTensor& output_range) {
+Tensor fused_elementwise(at::TensorList inputs, const std::optional<c10::List<Tensor>>& given_ranges,
+                         const OptionalTensor& scale, const OptionalTensor& shift, const OptionalTensor& residual,
+                         std::string_view activation, double low, double high, const OptionalTensor& output_range) {
   TORCH_CHECK(!inputs.empty(), "fused_elementwise: inputs must hold at least one tensor");
   const Checks checks("fused_elementwise", inputs[0]);
   const char* op = checks.op;
+  // Optional, because AOTInductor passes an empty list as None.
+  const std::vector<Tensor> ranges = given_ranges ? given_ranges->vec() : std::vector<Tensor>{};
   // With nothing that tells channels apart, any rank will do, and the input keeps its layout.
   const bool flat = inputs.size() == 1 && !given(scale) && !given(shift) && !given(residual);
   const at::MemoryFormat format = flat ? inputs[0].suggest_memory_format() : at::MemoryFormat::ChannelsLast;
@@ -86,7 +88,7 @@ Tensor fused_elementwise(at::TensorList inputs, at::TensorList ranges, const Opt
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   define_operator<fused_elementwise>(
       library,
-      "fused_elementwise(Tensor[] inputs, Tensor[] ranges, Tensor? scale, Tensor? shift, Tensor? residual, "
+      "fused_elementwise(Tensor[] inputs, Tensor[]? ranges, Tensor? scale, Tensor? shift, Tensor? residual, "
       "str activation='none', float low=0., float high=0., Tensor? output_range=None) -> Tensor");
 }
 

@@ -74,7 +74,8 @@ class Emitter:
         rules = self.capture.rules
         lines: list[str] = []
         for name, sizes in zip(self.capture.interface.names, rules.fixed, strict=True):
-            margins = "" if lines else ", ".join(rules.margins)
+            # Never empty: AOTInductor passes an empty list of sizes as None.
+            margins = ", ".join(([] if lines else rules.margins) or ["0"])
             lines.append(f"torch.ops.torch_ext.check_sizes({name}, {sizes}, [{margins}], {rules.description!r})")
         return lines
 

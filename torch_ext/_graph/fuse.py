@@ -99,7 +99,7 @@ def _new_pass(node: fx.Node, *sources: Any) -> fx.Node | None:
         return None
     if any(nodes.dtype(each) != torch.float32 or len(nodes.shape(each)) != 4 for each in (node, *sources)):
         return None
-    layer = nodes.add(node, ops.fused_elementwise.default, list(sources), [], None, None, None)
+    layer = nodes.add(node, ops.fused_elementwise.default, list(sources), None, None, None, None)
     layer.meta["fused"] = ()
     return layer
 

@@ -118,7 +118,7 @@ class Int8Rewriter:
 
     def _convert(self, node: fx.Node, source: fx.Node, name: str, **arguments: Any) -> fx.Node:
         unused = dict.fromkeys(["scale", "shift", "residual"])
-        made = self._add(node, ops.fused_elementwise, [source], **{"ranges": [], **unused, **arguments})
+        made = self._add(node, ops.fused_elementwise, [source], **{"ranges": None, **unused, **arguments})
         made.meta = {"layer": node.meta.get("layer"), "fused": (name,)}
         return made
 
@@ -182,7 +182,7 @@ class Int8Rewriter:
                 self.bytes[source] if source in self.plan.scale_of else self.floats[source]
                 for source in values["inputs"]
             ],
-            [self._range(source).range for source in quantized],
+            [self._range(source).range for source in quantized] or None,
             *fx.map_arg((values["scale"], values["shift"]), self._as_floats),
             None if residual is None else self._as_bytes(residual),
             **self._output(node),

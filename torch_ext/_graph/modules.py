@@ -3,6 +3,7 @@
 import hashlib
 import linecache
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +39,9 @@ class OptimizedModule(KeepsPackedWeights):
         kind: Any = type(self)
         if "_compiled" not in vars(kind):
             try:
-                kind._compiled = torch.jit.CompilationUnit(self._sources[1])
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # TorchScript's deprecation is not the user's doing
+                    kind._compiled = torch.jit.script(_function_from(self._sources[1]))
             except RuntimeError:  # TorchScript is stricter about types than Python
                 kind._compiled = None
         return kind._compiled
@@ -46,7 +49,7 @@ class OptimizedModule(KeepsPackedWeights):
     def _interpret(self, *inputs: torch.Tensor) -> Any:
         try:
             with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
-                return self._program().forward(list(self._buffers.values()), *inputs)
+                return self._program()(list(self._buffers.values()), *inputs)
         except RuntimeError as error:  # the operator's own message ends a long TorchScript traceback
             raise RuntimeError(str(error).rpartition("RuntimeError: ")[2].strip()) from None
 
@@ -54,16 +57,18 @@ class OptimizedModule(KeepsPackedWeights):
         return module_from_source, self._sources, self.__dict__
 
 
-def module_from_source(source: str, program: str) -> OptimizedModule:
+def _function_from(source: str) -> Any:
     # TorchScript and tracebacks read the source through linecache.
     filename = f"<torch_ext {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"torch": torch, "math": math, "__name__": __name__}
+    namespace = {"torch": torch, "math": math, "List": list, "Tensor": torch.Tensor, "__name__": __name__}
     exec(compile(source, filename, "exec"), namespace)
-    module = type(
-        "OptimizedModule", (OptimizedModule,), {"forward": namespace["forward"], "_sources": (source, program)}
-    )()
-    return module.eval()
+    return namespace["forward"]
+
+
+def module_from_source(source: str, program: str) -> OptimizedModule:
+    members = {"forward": _function_from(source), "_sources": (source, program)}
+    return type("OptimizedModule", (OptimizedModule,), members)().eval()
 
 
 class StructuredModule(torch.nn.Module):

@@ -97,8 +97,9 @@ class QuantizedConv(KeepsPackedWeights):
         return _PACKED_QCONV(input, *self._buffers.values(), *window, output_dtype=self.output_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and len(self._buffers) == 8:
-            return self._eager_forward(input)
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact test)
+            if len(self._buffers) == 8:  # a subclass may have added its own
+                return self._eager_forward(input)
         return torch.ops.torch_ext.packed_qconv(
             input,
             self.input_scale,

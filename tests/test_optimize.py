@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 import random
 
@@ -165,6 +166,54 @@ def test_a_branch_on_shape_refuses_the_sizes_that_take_the_other_path(branch):
             assert_same_behaviour(runner, model, torch.randn(same_path))
             with pytest.raises(RuntimeError, match="this model was optimized for x of size"):
                 runner(torch.randn(other_path))
+
+
+@pytest.mark.parametrize(
+    ("cut", "same_bounds", "other_bounds"),
+    [
+        (lambda y: y[:, :, :6], 30, 4),
+        (lambda y: y[:, :, -6:], 30, 4),
+        (lambda y: y[:, :, :30], 4, 40),
+        (lambda y: y[:, :, 6:], 30, 4),
+        (lambda y: y.tensor_split([6], 2)[0], 30, 4),
+    ],
+)
+def test_the_size_of_a_slice_is_never_taken_from_the_example(cut, same_bounds, other_bounds):
+    model = Lambda(lambda self, x: self.a(x) * cut(x).size(2), a=conv())
+    fast = optimize(model, (torch.randn(2, 3, 12, 12),))
+    assert_same_behaviour(fast, model, torch.randn(1, 3, same_bounds, 5))
+    with pytest.raises(RuntimeError, match="this model was optimized for x of size"):
+        fast(torch.randn(1, 3, other_bounds, 5))
+
+
+def pads_like_tensorflow(self, x):
+    for layer in self.layers:
+        rows, columns = (max((math.ceil(size / 2) - 1) * 2 + 3 - size, 0) for size in x.shape[2:])
+        x = layer(F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)))
+    return x
+
+
+def test_padding_that_depends_on_the_size_stays_in_one_graph():
+    model = Lambda(pads_like_tensorflow, layers=nn.ModuleList(nn.Conv2d(3, 3, 3, 2) for _ in range(5)))
+    fast = optimize(model, (torch.randn(1, 3, 96, 96),))
+    assert "The model runs as one graph, for x of size [any, 3, any, any]." in fast.report
+    for runner in (fast, torch.jit.script(fast)):
+        for height, width in [(1, 33), (64, 65), (127, 50)]:
+            assert_same_behaviour(runner, model, torch.randn(2, 3, height, width))
+
+
+def test_sizes_too_tangled_to_follow_leave_the_parts_dynamic():
+    def tangles(self, x):
+        for _ in range(6):
+            x = F.pad(x, (0, x.size(2) % 3, 0, x.size(3) % 5))
+        return self.a(x)
+
+    model = Lambda(tangles, a=conv())
+    fast = optimize(model, (X,))
+    assert "too much arithmetic on sizes" in fast.report
+    x = torch.randn(3, 3, 20, 31)
+    assert_same_behaviour(fast, model, x)
+    assert "torch_ext::fused_conv2d" in operators_run(fast, x)
 
 
 def remembers(self, x):

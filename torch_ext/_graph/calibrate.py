@@ -103,16 +103,15 @@ class Statistics:
 def evaluate(graph: fx.Graph, inputs: Any, visit: Any) -> Any:
     """Runs a graph, and calls visit(node, values) once each node's value is there."""
     values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+    last_reads = nodes.last_reads(graph)
     for node in graph.nodes:
         if node.op == "output":
             return fx.map_arg(node.args[0], values.__getitem__)
         if node.op == "call_function":
             values[node] = nodes.run(node, values)
         visit(node, values)
-        for source in node.all_input_nodes:
-            if last_reader[source] is node:
-                del values[source]
+        for source in last_reads[node]:
+            del values[source]
 
 
 class Calibrator(torch.nn.Module):

@@ -15,10 +15,10 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_ext._graph import nodes
-from torch_ext._graph.errors import NotCapturable, first_line
+from torch_ext._graph.errors import NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._graph.guards import SizeLog, SizeRules, size_rules
 from torch_ext._graph.interface import Interface, with_slots
-from torch_ext._graph.substitute import RESTORED, Substitution
+from torch_ext._graph.substitute import RELABEL, RESTORED, Substitution
 
 aten = torch.ops.aten
 DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
@@ -137,6 +137,9 @@ def _as_functional_graph(program: ExportedProgram, names: list[str]) -> fx.Graph
     for node in graph.nodes:
         if node.op == "output":
             result.output(list(fx.map_arg(node.args[0], values.__getitem__)))
+        elif node.target is RELABEL:
+            values[node] = values[node.args[0]]
+            nodes.describe(values[node], node)
         elif node.op == "call_function" and not isinstance(node.target, torch._ops.HigherOrderOperator):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             target = RESTORED.get(node.target, node.target)
@@ -183,6 +186,8 @@ def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     for tensors, dynamic in attempts:
         try:
             graph, rules = _export(model, interface, given, tensors, dynamic)
+        except TooMuchArithmetic:
+            raise
         except Exception as error:  # export fails with many types, the model's own among them
             if "data-dependent" in str(error) or "DataDependent" in type(error).__name__:
                 raise NotCapturable("forward branches on the values of a tensor") from error

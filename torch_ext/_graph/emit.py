@@ -81,7 +81,7 @@ class Emitter:
 
     def _steps(self) -> list[str]:
         graph, lines = self.capture.graph, []
-        last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+        last_reads = nodes.last_reads(graph)
         for index, node in enumerate(graph.nodes):
             if node.op == "output":
                 for number, (value, order) in enumerate(zip(node.args[0], self.capture.output_orders, strict=True)):
@@ -90,8 +90,7 @@ class Emitter:
                 self._names[node] = f"_{index}"
                 lines.append(f"_{index} = {self._call(node)}" if node.users else self._call(node))
                 # Freed at once, a buffer is still in cache when the next layer takes it.
-                done = [source for source in node.all_input_nodes if last_reader[source] is node]
-                lines += [f"del {self._names[source]}" for source in done if source.op != "placeholder"]
+                lines += [f"del {self._names[source]}" for source in last_reads[node] if source.op != "placeholder"]
         return lines
 
     def _call(self, node: fx.Node) -> str:

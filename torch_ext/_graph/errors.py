@@ -5,3 +5,7 @@ class NotCapturable(RuntimeError):
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
+
+
+class TooMuchArithmetic(NotCapturable):
+    """A capture at fixed sizes would work, but the module's parts can stay dynamic."""

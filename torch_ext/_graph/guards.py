@@ -13,6 +13,27 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
+from torch_ext._graph.errors import TooMuchArithmetic
+from torch_ext._graph.sizes import as_staircase, integer_code, terms
+
+# Terms in a size's expression. Each padding that depends on the size triples them, and export's time with them.
+LONGEST_KEPT = 12
+LONGEST_AFFORDABLE = 48
+
+
+def _only_chooses_layout(question: sympy.Basic, answer: bool | None) -> bool:
+    """True unless an operator finds two sizes equal. Strides are told from sizes by their max(1, size)."""
+    finds_equal = isinstance(question, sympy.Eq if answer else sympy.Ne)
+    parts = sympy.preorder_traversal(question)
+    return answer is not None and (not finds_equal or any(type(x).__name__ == "Max" and 1 in x.args for x in parts))
+
+
+def _compares_sizes(question: sympy.Basic) -> bool:
+    """An inequality with no product of sizes, which would make it one of offsets in memory."""
+    return isinstance(question, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) and all(
+        sum(bool(factor.free_symbols) for factor in product.args) < 2 for product in question.atoms(sympy.Mul)
+    )
+
 
 class SizeLog:
     """Records each question about a symbolic size that the capture answers from the example."""
@@ -20,24 +41,46 @@ class SizeLog:
     def __init__(self) -> None:
         self.facts: list[sympy.Basic] = []
         self.symbols: list[list[Any]] = []  # for each input, its sizes before any was found to be fixed
+        self.identities: list[sympy.Basic] = []  # facts that held at every size tried
+        self._inputs: dict[sympy.Symbol, torch.SymInt] = {}
         self._inside_operator = False
-        self._squeezed: list[sympy.Basic] = []
+        self._slicing = False
+        self._behind_shapes: list[sympy.Basic] = []  # facts that matter once Python asks for a shape
 
     @contextlib.contextmanager
-    def inside_operator(self) -> Iterator[None]:
-        before, self._inside_operator = self._inside_operator, True
+    def inside_operator(self, slicing: bool) -> Iterator[None]:
+        """A slice's size depends on whether its bounds lie inside the tensor."""
+        before = self._inside_operator, self._slicing
+        self._inside_operator, self._slicing = True, slicing
         try:
             yield
         finally:
-            self._inside_operator = before
+            self._inside_operator, self._slicing = before
 
     def note_squeeze(self, sizes: Any) -> None:
-        """The result's rank depends on whether these sizes are 1. That matters once Python asks for a shape."""
-        self._squeezed += [sympy.Ne(size.node._expr, 1) for size in sizes if isinstance(size, torch.SymInt)]
+        """The result's rank depends on whether these sizes are 1."""
+        self._behind_shapes += [sympy.Ne(size.node._expr, 1) for size in sizes if isinstance(size, torch.SymInt)]
 
     def note_shape_query(self) -> None:
-        self.facts += self._squeezed
-        self._squeezed = []
+        self.facts += self._behind_shapes
+        self._behind_shapes = []
+
+    def shortened(self, size: Any) -> Any:
+        """An equal size with a shorter expression, or else the size itself."""
+        expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        symbol, *others = expression.free_symbols or [None]
+        if others or symbol not in self._inputs or terms(expression) <= LONGEST_KEPT:
+            return size
+        if (staircase := as_staircase(expression)) is None:
+            return size
+        short = staircase(self._inputs[symbol])
+        self.identities.append(sympy.Eq(expression, short.node.expr, evaluate=False))
+        return short
+
+    @staticmethod
+    def check_affordable(sizes: Any) -> None:
+        if any(isinstance(size, torch.SymInt) and terms(size.node.expr) > LONGEST_AFFORDABLE for size in sizes):
+            raise TooMuchArithmetic("forward does too much arithmetic on sizes to be followed as a whole")
 
     @contextlib.contextmanager
     def watching(self, inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -45,15 +88,19 @@ class SizeLog:
             [size.node._expr if isinstance(size, torch.SymInt) else size for size in x.shape] for x in inputs
         ]
         sizes: list[Any] = [size for x in inputs for size in x.shape]
-        nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
-        if not nodes:
+        self._inputs = {size.node._expr: size for size in sizes if isinstance(size, torch.SymInt)}
+        if not self._inputs:
             yield
             return
-        environment: Any = nodes[0].shape_env
+        environment: Any = next(iter(self._inputs.values())).node.shape_env
         evaluate = environment.evaluate_sym_node
 
         def record(node: Any, *args: Any, **kwargs: Any) -> Any:
             question = node._expr
+            if self._slicing and node.hint is not None and _compares_sizes(question):
+                self._behind_shapes.append(question if node.hint else sympy.Not(question))
+            if self._inside_operator and node.pytype is bool and _only_chooses_layout(question, node.hint):
+                return node.hint  # export would first try to prove it, which can take seconds
             answer = evaluate(node, *args, **kwargs)
             if not self._inside_operator:
                 is_condition = node.pytype is bool
@@ -80,22 +127,6 @@ class SizeRules:
     description: str
 
 
-def _integer_code(expression: sympy.Basic, names: dict[sympy.Symbol, str]) -> str:
-    """Raises KeyError for anything but integer arithmetic on the inputs' sizes."""
-    if expression.is_Integer:
-        return str(expression)
-    if expression.is_Symbol:
-        return names[expression]
-    parts = [_integer_code(part, names) for part in expression.args]
-    kind = type(expression).__name__
-    if kind in ("Max", "Min"):
-        return f"{kind.lower()}([{', '.join(parts)}])"
-    if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
-        kind, parts = "Mul", parts[:1] * int(expression.args[1])
-    operator = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}[kind]
-    return "(" + f" {operator} ".join(parts) + ")"
-
-
 def _margins(fact: sympy.Basic, names: dict[sympy.Symbol, str]) -> list[str]:
     if isinstance(fact, sympy.And):
         return [margin for part in fact.args for margin in _margins(part, names)]
@@ -107,7 +138,7 @@ def _margins(fact: sympy.Basic, names: dict[sympy.Symbol, str]) -> list[str]:
         sympy.Le: ["{1} - {0}"],
         sympy.Lt: ["{1} - {0} - 1"],
     }[type(fact)]
-    return [template.format(*(_integer_code(side, names) for side in fact.args)) for template in templates]
+    return [template.format(*(integer_code(side, names) for side in fact.args)) for template in templates]
 
 
 def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tensor]) -> SizeRules | None:
@@ -164,4 +195,5 @@ def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tenso
             for fact in conditions
         ]
     description = ", ".join(shapes) + (" where " + " and ".join(facts) if facts else "")
-    return SizeRules(fixed, [margin for margins in conditions.values() for margin in margins], description)
+    checked = [*conditions.values(), *(_margins(fact, names) for fact in dict.fromkeys(log.identities))]
+    return SizeRules(fixed, [margin for margins in checked for margin in margins], description)

@@ -115,6 +115,12 @@ def replace(node: fx.Node, value: Any) -> None:
     node.graph.erase_node(node)
 
 
+def last_reads(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, the values that nothing reads after it."""
+    last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+    return {node: [source for source in node.all_input_nodes if last_reader[source] is node] for node in graph.nodes}
+
+
 def remove_unused(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         schema = getattr(node.target, "_schema", None)

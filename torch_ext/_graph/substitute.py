@@ -5,6 +5,7 @@ Ours add no such guard. Each stand-in returns None for a call that it does not k
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from torch_ext._graph.guards import SizeLog
 from torch_ext._library import ops
 
 FLOATS = (torch.float32, torch.float64)
+
+# Operators that exist only during capture.
+_library = torch.library.Library("torch_ext_capture", "DEF")
+_library.define("relabel(Tensor input, SymInt[] sizes) -> Tensor")
+_library.impl("relabel", lambda input, sizes: input.new_empty(sizes), "Meta")
+RELABEL = torch.ops.torch_ext_capture.relabel.default  # gives a tensor's sizes other, equal expressions
 
 
 def _is_batch(tensor: Tensor, dims: int, dtypes: tuple[torch.dtype, ...]) -> bool:
@@ -82,7 +89,8 @@ def _conv_transpose(
     return ops.fused_conv_transpose2d(input.unsqueeze(2), weight.unsqueeze(2), bias, *window).contiguous().squeeze(2)
 
 
-def _max_pool2d(
+def _max_pool(
+    dims: int,
     input: Tensor,
     kernel_size: Any,
     stride: Any = None,
@@ -91,25 +99,13 @@ def _max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor | None:
-    if return_indices or not _is_batch(input, 2, FLOATS) or not _fixed(kernel_size, stride, padding, dilation):
+    if return_indices or not _is_batch(input, dims, FLOATS) or not _fixed(kernel_size, stride, padding, dilation):
         return None
-    window = (_per_dimension(value, 2) for value in (kernel_size, stride or kernel_size, padding, dilation))
-    return ops.max_pool2d(input, *window, ceil_mode)
-
-
-def _max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor | None:
-    if return_indices or not _is_batch(input, 1, FLOATS) or not _fixed(kernel_size, stride, padding, dilation):
-        return None
-    window = [1, *int_list(kernel_size)], [1, *int_list(stride or kernel_size)], [0, *int_list(padding)]
-    return ops.max_pool2d(input.unsqueeze(2), *window, [1, *int_list(dilation)], ceil_mode).squeeze(2)
+    window = [_per_dimension(value, dims) for value in (kernel_size, stride or kernel_size, padding, dilation)]
+    if dims == 2:
+        return ops.max_pool2d(input, *window, ceil_mode)
+    window = [[height, *values] for height, values in zip((1, 1, 0, 1), window, strict=True)]
+    return ops.max_pool2d(input.unsqueeze(2), *window, ceil_mode).squeeze(2)
 
 
 def _avg_pool2d(
@@ -140,7 +136,6 @@ def _view(input: Tensor, *shape: Any, **named: Any) -> Tensor | None:
 
 # ATen's recurrent layers unroll over time when they infer their shape, which fixes the length. These
 # operators have the same arguments, and are turned back into ATen's once the graph is captured.
-_recurrent = torch.library.Library("torch_ext_capture", "DEF")
 RESTORED: dict[Any, Any] = {}
 
 
@@ -152,8 +147,8 @@ def _recurrent_shapes(input: Tensor, state: Any, *options: Any) -> tuple[Tensor,
 
 def _recurrent_stand_in(name: str) -> Callable[..., Any]:
     original = getattr(torch.ops.aten, name).input
-    _recurrent.define(str(original._schema).replace(f"aten::{name}.input", name))
-    _recurrent.impl(name, _recurrent_shapes, "Meta")
+    _library.define(str(original._schema).replace(f"aten::{name}.input", name))
+    _library.impl(name, _recurrent_shapes, "Meta")
     stand_in = getattr(torch.ops.torch_ext_capture, name).default
     RESTORED[stand_in] = original
     return lambda *args: stand_in(*args) if isinstance(args[3], bool) else None  # not for packed sequences
@@ -164,9 +159,9 @@ STAND_INS: dict[Any, Callable[..., Tensor | None]] = {
     torch.conv2d: _conv,
     torch.conv_transpose1d: _conv_transpose,
     torch.conv_transpose2d: _conv_transpose,
-    F.max_pool1d: _max_pool1d,
-    F.max_pool2d: _max_pool2d,
-    torch.max_pool2d: _max_pool2d,
+    F.max_pool1d: partial(_max_pool, 1),
+    F.max_pool2d: partial(_max_pool, 2),
+    torch.max_pool2d: partial(_max_pool, 2),
     F.avg_pool2d: _avg_pool2d,
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     Tensor.view: _view,
@@ -174,7 +169,13 @@ STAND_INS: dict[Any, Callable[..., Tensor | None]] = {
 }
 
 
-SHAPE_QUERIES = (Tensor.dim, Tensor.size, Tensor.__len__, Tensor.shape.__get__, Tensor.ndim.__get__)  # type: ignore[attr-defined]
+# Their results alias nothing, so a relabelled copy can stand for them.
+RESIZERS = (F.pad, torch.conv1d, torch.conv2d, F.max_pool1d, F.max_pool2d, F.avg_pool2d)
+SLICERS = ("__getitem__", "split", "chunk", "tensor_split", "diagonal")
+SHAPE_QUERIES = (
+    *(Tensor.dim, Tensor.size, Tensor.__len__, Tensor.numel, torch.numel, F.interpolate),
+    *(Tensor.shape.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
+)
 
 
 class Substitution(TorchFunctionMode):
@@ -191,9 +192,15 @@ class Substitution(TorchFunctionMode):
             source, dims = values[0], values[1:]
             chosen = [dim for value in dims for dim in int_list(value)] if dims else range(source.dim())
             self.log.note_squeeze([source.size(dim) for dim in chosen if source.dim()])
-        with self.log.inside_operator():
-            if func in STAND_INS and not torch.is_autocast_enabled("cpu"):
-                result = STAND_INS[func](*args, **kwargs)
-                if result is not None:
-                    return result
-            return func(*args, **kwargs)
+        with self.log.inside_operator(slicing=getattr(func, "__name__", "") in SLICERS):
+            stands_in = func in STAND_INS and not torch.is_autocast_enabled("cpu")
+            result = STAND_INS[func](*args, **kwargs) if stands_in else None
+            result = func(*args, **kwargs) if result is None else result
+            if isinstance(result, Tensor):
+                result = self._with_short_sizes(result) if func in RESIZERS else result
+                self.log.check_affordable(result.shape)
+            return result
+
+    def _with_short_sizes(self, tensor: Tensor) -> Tensor:
+        sizes = [(size, self.log.shortened(size)) for size in tensor.shape]
+        return tensor if all(old is new for old, new in sizes) else RELABEL(tensor, [new for _, new in sizes])

@@ -71,6 +71,72 @@ def fused_conv2d(rng, place=scrambled, **shape):
     assert_sum_near(y, function(expected if residual is None else expected + residual))
 
 
+def random_window(rng, sizes, largest_taps):
+    """A filter's size, and the strides, paddings and dilations of one that fits an image."""
+    taps, dilation = [rng.randint(1, largest_taps)] * 2, [rng.choice([1, 1, 1, 2, 3]) for _ in range(2)]
+    begins = [rng.choice([k // 2, k // 2, rng.randint(0, k + 2)]) for k in taps]
+    ends = [
+        max(rng.randint(0, k), d * (k - 1) + 1 - n - b)
+        for k, d, n, b in zip(taps, dilation, sizes, begins, strict=True)
+    ]
+    return taps, [[rng.choice([1, 1, 2, 2, 5]) for _ in range(2)], begins + ends, dilation]
+
+
+def sparse_conv2d(rng, place=scrambled):
+    """Input that is mostly zeros, as after a ReLU, with enough channels for them to be skipped."""
+    groups, (activation, function) = rng.choice([1, 1, 1, 2]), rng.choice(list(ACTIVATIONS.items()))
+    x = torch.randn(
+        rng.randint(1, 2), groups * rng.choice([32, 64, rng.randint(11, 300)]), rng.randint(3, 9), rng.randint(3, 9)
+    )
+    x = sprinkle(rng, x * (torch.rand(x.shape) < rng.choice([0, 0.1, 0.3, 0.6]))).nan_to_num(float("nan"), 1, -1)
+    taps, window = random_window(rng, x.shape[2:], rng.choice([1, 1, 3]))
+    w = unit_filter((groups * rng.choice([64, 128, rng.randint(30, 200)]), x.size(1) // groups, *taps))
+    bias = torch.randn(len(w))
+    expected = reference_conv(x, w, bias, *window, groups)
+    if rng.random() < 0.3:
+        return assert_sum_near(ops.packed_conv2d(place(rng, x), w, bias, *window, groups), expected)
+    residual = rng.choice([None, place(rng, torch.randn(expected.shape))])
+    y = ops.fused_conv2d(place(rng, x), w, place(rng, bias), residual, *window, groups, *activation)
+    return assert_sum_near(y, function(expected if residual is None else expected + residual))
+
+
+def conv2d_pair(rng, place=scrambled):
+    size = rng.choice([1, 1, 1, 2, 4, 8])
+    channels, longest = size * rng.randint(1, 100 // size), rng.choice([9, 16, 50])
+    x = torch.randn(rng.choice([1, 1, 2]), rng.randint(1, 12), rng.randint(1, longest), rng.randint(1, longest))
+    if rng.random() < 0.1:
+        x.view(-1)[rng.randrange(x.numel())] = float("nan")
+    expected, arguments = x, []
+    for inputs, groups, largest_taps in [(x.size(1), 1, rng.choice([1, 1, 3])), (size, channels // size, 5)]:
+        taps, window = random_window(rng, expected.shape[2:], largest_taps)
+        w, bias = unit_filter((channels, inputs, *taps)), rng.choice([None, place(rng, torch.randn(channels))])
+        activation, function = rng.choice(list(ACTIVATIONS.items()))
+        expected = function(reference_conv(expected, w, bias, *window, groups))
+        arguments += [place(rng, w), bias, *window, groups, *activation]
+    assert_sum_near(ops.fused_conv2d_pair(place(rng, x), *arguments), expected)
+
+
+def conv2d_concat(rng, place=scrambled):
+    batch, height, width = rng.randint(1, 2), rng.randint(1, 14), rng.randint(1, 14)
+    (activation, function), operands, windows, results = rng.choice(list(ACTIVATIONS.items())), [], [], []
+    for _ in range(rng.randint(1, 3)):
+        taps, groups = rng.choice([1, 3, 5]), rng.choice([1, 1, 1, 2, 19])
+        inputs, outputs = (1 if groups == 19 else rng.randint(1, 40) for _ in range(2))
+        x, w = torch.randn(batch, groups * inputs, height, width), unit_filter((groups * outputs, inputs, taps, taps))
+        bias = torch.randn(len(w))
+        operands.append([place(rng, tensor) for tensor in (x, w, bias)])
+        windows += [1, 1, *[taps // 2] * 4, 1, 1, groups]
+        results.append(reference_conv(x, w, bias, 1, [taps // 2], 1, groups))
+    y = ops.fused_conv2d_concat(*zip(*operands, strict=True), windows, *activation)
+    assert_sum_near(y, function(torch.cat(results, 1)))
+
+
+def interleave(rng, place=scrambled):
+    x = torch.randn(rng.randint(1, 3), 2 * rng.randint(1, 70), rng.randint(1, 9), rng.randint(1, 9))
+    halves = [rng.choice([half, place(rng, half)]) for half in place(rng, x).chunk(2, 1)]
+    assert_same(ops.interleave_channels(*halves), F.channel_shuffle(x, 2))
+
+
 def conv_transpose2d(rng, place=scrambled):
     stride = [rng.randint(1, 3) for _ in range(2)]
     taps = [s + rng.randrange(4) for s in stride]
@@ -250,4 +316,7 @@ def three_body(rng, place=scrambled):
 
 
 CONVOLUTIONS = [conv2d, fused_conv2d, conv_int8, qconv, quantized_conv2d]
-ALL = [*CONVOLUTIONS, conv_transpose2d, linear, compensation, elementwise, max_pool, average_pool, matmul, three_body]
+ALL = [
+    *(*CONVOLUTIONS, sparse_conv2d, conv2d_pair, conv2d_concat, conv_transpose2d, linear, compensation),
+    *(elementwise, interleave, max_pool, average_pool, matmul, three_body),
+]

@@ -9,6 +9,7 @@ import sys
 import cases
 import torch
 from support import TARGETS, ops
+from torch.utils._pytree import tree_map_only
 
 from torch_ext._library import native
 
@@ -29,6 +30,9 @@ def valid_calls():
     return [
         (ops.conv2d, [x, w, torch.ones(4), *window]),
         (ops.fused_conv2d, [x, w, torch.ones(4), x, *window]),
+        (ops.fused_conv2d_pair, [x, w, torch.ones(4), *window, "relu", 0, 0, w[:, :1], torch.ones(4), *window[:3], 4]),
+        (ops.fused_conv2d_concat, [(x, x), (w, w), (torch.ones(4),) * 2, [1] * 18]),
+        (ops.interleave_channels, [x, x]),
         (ops.fused_conv_transpose2d, [x, w, torch.ones(4), [2, 2], [1, 1], [1, 1]]),
         (ops.max_pool2d, [x, [2, 2], *window[:3]]),
         (ops.avg_pool2d, [x, [2, 2], *window[:2]]),
@@ -50,6 +54,10 @@ def wild_arguments(rng):
                 for size in [*value.shape, 2][: value.dim() + rng.choice([-1, 0, 0, 0, 1])]
             ]
             return torch.randint(-2, 4, sizes).to(rng.choice([value.dtype] * 8 + DTYPES))
+        if isinstance(value, tuple):
+            return tuple(rng.choice([tensor, spoilt(tensor)]) for tensor in value[: rng.choice([1, 2, 2, 2])])
+        if isinstance(value, str):
+            return rng.choice([value, ""])
         if isinstance(value, list):
             return [rng.choice(WILD_NUMBERS) for _ in range(rng.choice([0, 1, 2, 2, 2, 3, 4]))]
         return rng.choice(WILD_NUMBERS)
@@ -57,7 +65,7 @@ def wild_arguments(rng):
     operator, arguments = rng.choice(valid_calls())
     arguments = [spoilt(value) if rng.random() < 0.25 else value for value in arguments]
     try:
-        planned = operator(*(value.to("meta") if isinstance(value, torch.Tensor) else value for value in arguments))
+        planned = operator(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), arguments))
         if planned.numel() <= LARGEST_RUN:
             assert operator(*arguments).shape == planned.shape
     except RuntimeError as error:

@@ -166,3 +166,32 @@ def test_functional_forms_match_pytorchs(padding):
         assert_near(torch_ext.functional.conv2d(*arguments), F.conv2d(*arguments))
         arguments = (sample[..., 0, :], w[:, :, 0], bias, (1,), padding, 3, 2)
         assert_near(torch_ext.functional.conv1d(*arguments), F.conv1d(*arguments))
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_skipping_zeros_changes_no_value(target, taps):
+    """The plain operator keeps no weights, and so never skips."""
+    native.force_algorithm("direct")
+    x, w = channels_last((torch.randn(2, 300, 9, 9) - 0.7).relu()), torch.randn(200, 300, taps, taps)
+    assert_same(ops.packed_conv2d(x, w, None, 1, 1), ops.conv2d(x, w, None, 1, 1))
+
+
+@pytest.mark.parametrize("weight", [float("nan"), float("inf")])
+def test_zeros_are_multiplied_by_weights_that_are_not_finite(target, weight):
+    x, w = channels_last(torch.zeros(1, 64, 8, 8)), torch.randn(128, 64, 1, 1)
+    assert not ops.packed_conv2d(x, w).any()
+    w[77, 5] = weight
+    assert_same(ops.packed_conv2d(x, w), F.conv2d(x, w))
+
+
+@pytest.mark.parametrize(("batch", "size", "taps", "stride"), [(1, 7, 5, 1), (1, 57, 3, 2), (3, 30, 5, 1)])
+def test_a_pair_in_one_pass_gives_the_values_of_two_calls(target, batch, size, taps, stride):
+    x = torch.randn(batch, 24, size, size)
+    first = torch.randn(72, 24, 1, 1), torch.randn(72)
+    second = torch.randn(72, 1, taps, taps), torch.randn(72)
+    plain, window = ([1], [0], [1], 1, "relu", 0, 0), ([stride], [taps // 2], [1], 72)
+    expected = ops.fused_conv2d(ops.fused_conv2d(x, *first, None, *plain), *second, None, *window)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        assert_same(ops.fused_conv2d_pair(x, *first, *plain, *second, *window), expected)
+        assert native.latest_algorithm() == "pair"

@@ -16,6 +16,10 @@ namespace torch_ext {
 // Strides, paddings, dilations and window sizes stay below this, so that their products fit int64.
 inline constexpr int64_t kLargestWindowValue = INT32_MAX;
 
+// Of an output's elements, and of an input along one dimension. No tensor that fits an address space is larger,
+// and products of it with a few small sizes stay inside int64.
+inline constexpr int64_t kLargestSize = int64_t{1} << 44;
+
 class Checks {
  public:
   // Tensors must be on the device of `first`.

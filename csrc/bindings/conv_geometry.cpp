@@ -1,12 +1,6 @@
 #include "bindings/conv_geometry.h"
 
 namespace torch_ext {
-namespace {
-
-// Only an expanded or empty tensor can be longer. Offsets along an axis then stay far inside int64.
-constexpr int64_t kLongestAxis = int64_t{1} << 44;
-
-}  // namespace
 
 ConvGeometry::ConvGeometry(const Checks& checks, c10::SymIntArrayRef input, c10::SymIntArrayRef weight,
                            const ConvOptions& options)
@@ -40,7 +34,7 @@ ConvGeometry::ConvGeometry(const Checks& checks, c10::SymIntArrayRef input, c10:
   for (int64_t dim = 0; dim < dimensions_; ++dim) {
     const c10::SymInt& size = input[dim + 2];
     const c10::SymInt& taps = weight[dim + 2];
-    TORCH_CHECK(size.maybe_as_int().value_or(0) <= kLongestAxis, op, ": input of size ", input,
+    TORCH_CHECK(size.maybe_as_int().value_or(0) <= kLargestSize, op, ": input of size ", input,
                 " is too large; the limit is 2^44 along a dimension");
     TORCH_EXT_CHECK_SIZE(taps.sym_ge(1), op, ": weight must have at least one tap in each dimension, got size ",
                          weight);

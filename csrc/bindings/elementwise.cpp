@@ -1,4 +1,5 @@
 #include "bindings/checks.h"
+#include "ops/elementwise/interleave.h"
 
 namespace torch_ext {
 namespace {
@@ -83,9 +84,36 @@ Tensor fused_elementwise(at::TensorList inputs, const std::optional<c10::List<Te
   return output;
 }
 
+Tensor interleave(const Tensor& even, const Tensor& odd) {
+  const Checks checks("interleave_channels", even);
+  checks.rank("even", even, 4, "(batch, channels, height, width)");
+  checks.sizes("odd", odd, even.sym_sizes());
+  checks.dtype("even", even, {at::kFloat});
+  checks.dtype("odd", odd, {at::kFloat});
+  Tensor output =
+      new_output(checks.op, even, {even.sym_size(0), even.sym_size(1) * 2, even.sym_size(2), even.sym_size(3)},
+                 at::kFloat, at::MemoryFormat::ChannelsLast);
+  if (!has_work(output)) return output;
+  c10::SmallVector<Tensor, 2> held;
+  // Some channels of a channels-last tensor are read where they lie.
+  const auto pixels_of = [&](const Tensor& tensor) {
+    const Layout layout = layout_of(tensor);
+    const Extents extents{tensor.size(0), 1, tensor.size(2), tensor.size(3)};
+    if (layout.channel_stride == 1 && layout.strides == dense_strides(extents, layout.strides[kWidth])) {
+      return InterleavedInput{tensor.const_data_ptr<float>(), layout.strides[kWidth]};
+    }
+    return InterleavedInput{held.emplace_back(channels_last(checks.op, tensor)).const_data_ptr<float>(),
+                            tensor.size(1)};
+  };
+  interleave_channels(aten_context(), pixels_of(even), pixels_of(odd), even.numel() / even.size(1), even.size(1),
+                      output.mutable_data_ptr<float>());
+  return output;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  define_operator<interleave>(library, "interleave_channels(Tensor even, Tensor odd) -> Tensor");
   define_operator<fused_elementwise>(
       library,
       "fused_elementwise(Tensor[] inputs, Tensor[]? ranges, Tensor? scale, Tensor? shift, Tensor? residual, "

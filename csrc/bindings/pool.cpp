@@ -26,7 +26,7 @@ class Pooling {
       TORCH_CHECK(window.padding <= window.taps / 2, op, ": padding must be at most half of kernel_size ",
                   options.kernel_size, ", got ", options.padding);
       const c10::SymInt size = input.sym_size(dim + 2);
-      TORCH_CHECK(size.maybe_as_int().value_or(0) <= int64_t{1} << 44, op, ": input of size ", input.sym_sizes(),
+      TORCH_CHECK(size.maybe_as_int().value_or(0) <= kLargestSize, op, ": input of size ", input.sym_sizes(),
                   " is too large");
       // ceil_mode adds a last window if it starts inside the input. As a constant, that needs no guard on the size.
       const int64_t span = (window.taps - 1) * window.dilation + 1;

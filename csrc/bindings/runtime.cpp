@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "base/memory.h"
+#include "bindings/checks.h"
 #include "bindings/guarded_allocator.h"
 #include "ops/copy.h"
 #include "ops/settings.h"
@@ -18,9 +19,6 @@
 
 namespace torch_ext {
 namespace {
-
-// No tensor that fits an address space is larger, and products of it with a few small sizes stay inside int64.
-constexpr int64_t kLargestOutput = int64_t{1} << 44;
 
 void run_on_aten_pool(int64_t parts, Threads::Body body, const void* context) {
   at::parallel_for(0, parts, 1, [&](int64_t begin, int64_t end) {
@@ -70,7 +68,7 @@ Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes,
   if (known) {
     double elements = 1;
     for (const int64_t size : *known) elements *= static_cast<double>(larger(size, 1));
-    TORCH_CHECK(elements <= static_cast<double>(kLargestOutput), op, ": an output of size ", *known,
+    TORCH_CHECK(elements <= static_cast<double>(kLargestSize), op, ": an output of size ", *known,
                 " is too large; the limit is 2^44 elements, so check the input size and padding");
   }
   if (!like.is_cpu() || !known) return at::empty_symint(sizes, like.options().dtype(dtype), format);

@@ -36,6 +36,17 @@ struct GemmJob {
   bool cold_input = false;  // it may lie in another core's cache, or in memory
 };
 
+// One row's accumulators in the sparse kernel: enough to hide the latency of two multiply units.
+inline constexpr int kSparseVectors = 8;
+
+// A product with adjacent panels of equal width, whose columns follow each other in the sums.
+struct SparseGemmJob {
+  GemmJob<Float32> product;
+  int64_t panels = 1;
+  int64_t panel_stride = 0;
+  float* partial_sums = nullptr;  // scratch, as large as product.sums
+};
+
 // Puts rows of values through an epilogue. Row r goes to output_rows[r], or else to r * output_stride.
 template <class T>
 struct RowsJob {

@@ -8,6 +8,7 @@
 #include "kernels/narrow_products.h"
 #include "kernels/peak.h"
 #include "kernels/planar.h"
+#include "kernels/sparse_gemm.h"
 #include "kernels/target.h"
 #include "kernels/three_body.h"
 #include "kernels/transpose.h"
@@ -46,10 +47,18 @@ constexpr FloatKernels<T> float_kernels() {
 // A template, so that a VNNI target, which borrows these from its base, compiles none of them.
 template <class Float = float, class Double = double, class Byte = uint8_t>
 constexpr CommonKernels common_kernels() {
-  return {float_kernels<Float>(),  float_kernels<Double>(), pool_kernels<std::make_signed_t<Byte>>(),
-          pool_kernels<Byte>(),    average_pool<Float>,     average_pool<Byte>,
-          finish_rows<Float>,      finish_rows<Byte>,       transpose_matrix<Byte>,
-          transpose_matrix<Float>, transpose_matrix<Double>};
+  return {float_kernels<Float>(),
+          float_kernels<Double>(),
+          pool_kernels<std::make_signed_t<Byte>>(),
+          pool_kernels<Byte>(),
+          kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
+          average_pool<Float>,
+          average_pool<Byte>,
+          finish_rows<Float>,
+          finish_rows<Byte>,
+          transpose_matrix<Byte>,
+          transpose_matrix<Float>,
+          transpose_matrix<Double>};
 }
 
 template <class Packed = Quads>

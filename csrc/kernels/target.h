@@ -70,6 +70,7 @@ struct CommonKernels {
   FloatKernels<double> float64;
   PoolKernels<int8_t> pool_int8;
   PoolKernels<uint8_t> pool_uint8;
+  void (*sparse_gemm)(const SparseGemmJob&) = nullptr;  // null where vectors are too short to gain
   void (*average_floats)(const PoolJob<float>&, const Averaging&) = nullptr;
   void (*average_bytes)(const PoolJob<uint8_t>&, const Averaging&) = nullptr;
   void (*requantize_floats)(const RowsJob<float>&, const QuantEpilogue&) = nullptr;

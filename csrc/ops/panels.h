@@ -33,10 +33,10 @@ class Panels {
 inline constexpr int64_t kChunkDepth = 256;
 
 // Runs a job of any depth in chunks. job.sums must have room for partial sums.
-template <class F>
-void multiply_panel(const ProductKernels<F>& kernels, const GemmJob<F>& job) {
+template <class F, class Kernel>
+void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel) {
   const int64_t run_depth = job.run_length / F::kUnit;
-  if (job.run_count * run_depth <= kChunkDepth) return kernels.gemm(job);
+  if (job.run_count * run_depth <= kChunkDepth) return kernel(job);
 
   const int64_t run_groups = ceil_div(job.run_count, larger(1, kChunkDepth / run_depth));
   const int64_t run_parts = ceil_div(run_depth, kChunkDepth);
@@ -53,7 +53,7 @@ void multiply_panel(const ProductKernels<F>& kernels, const GemmJob<F>& job) {
       chunk.run_length = depth.size() * F::kUnit;
       chunk.upcoming = last ? job.upcoming : next;
       chunk.epilogue = last ? job.epilogue : nullptr;
-      kernels.gemm(chunk);
+      kernel(chunk);
       chunk.weights = next;
       chunk.add_sums = true;
     }

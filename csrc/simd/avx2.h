@@ -77,6 +77,10 @@ inline Ints permute(Ints value, Ints indices) {
 
 inline bool any(Ints mask) { return _mm256_testz_si256(raw(mask), raw(mask)) == 0; }
 
+inline uint64_t nonzero_lanes(Floats value) {
+  return static_cast<uint32_t>(_mm256_movemask_ps(_mm256_cmp_ps(value, Floats{}, _CMP_NEQ_UQ)));
+}
+
 inline Ints insert_bytes(Ints lanes, const uint8_t* bytes, int position) {
   const Ints sources = (lane_indices<Ints>() << (8 * position)) | ~(255 << (8 * position));  // -1 selects zero
   return lanes | bits_as<Ints>(_mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(bytes)), raw(sources)));

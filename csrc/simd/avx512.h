@@ -97,6 +97,8 @@ inline Ints permute(Ints value, Ints indices) {
 
 inline bool any(Ints mask) { return _mm512_test_epi32_mask(raw(mask), raw(mask)) != 0; }
 
+inline uint64_t nonzero_lanes(Floats value) { return _mm512_cmp_ps_mask(value, Floats{}, _CMP_NEQ_UQ); }
+
 inline Ints insert_bytes(Ints lanes, const uint8_t* bytes, int position) {
   const __m512i repeated = _mm512_broadcast_i32x4(bits_as<__m128i>(load<LaneBytes>(bytes)));
   const __m512i sources = raw(lane_indices<Ints>() * 0x01010101);

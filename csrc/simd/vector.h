@@ -168,6 +168,14 @@ inline bool any(V mask) {
   return bits != 0;
 }
 
+// Bit i is set unless lane i is zero. NaN is not zero.
+template <std::same_as<Floats> V>
+inline uint64_t nonzero_lanes(V value) {
+  uint64_t bits = 0;
+  unroll<kLanesOf<V>>([&](int lane) { bits |= uint64_t{value[lane] != 0} << lane; });
+  return bits;
+}
+
 // Lane i of the result is table[indices[i]]. Separate loads, as gather instructions are microcoded on many CPUs.
 template <class T, class Index>
 inline Vec<T> gather(const T* table, const Index* indices) {

@@ -101,6 +101,9 @@ inline void check_integers() {
     expect(widen(bytes)[i] == bytes[i] && narrow(a)[i] == part<uint8_t>(a[i], 0), "widen or narrow");
     expect(permute(a, indices)[i] == a[indices[i]], "permute");
     expect(any(lane_indices<Ints>() == i) && !any(Ints{}), "any");
+    Floats single = -Floats{};
+    single[i] = i % 2 == 0 ? NAN : std::numeric_limits<float>::denorm_min();
+    expect(nonzero_lanes(single) == uint64_t{1} << i, "nonzero_lanes");
     for (int position = 1; position < 4; ++position) {
       const Ints inserted = insert_bytes(a & 255, reinterpret_cast<const uint8_t*>(&bytes), position);
       expect(inserted[i] == ((a[i] & 255) | (bytes[i] << (8 * position))), "insert_bytes");

@@ -13,6 +13,7 @@ from torch_ext._graph import nodes
 from torch_ext._graph.capture import Capture
 from torch_ext._graph.errors import NotCapturable
 from torch_ext._graph.interface import Slot
+from torch_ext._graph.join import joined
 
 aten = torch.ops.aten
 TEMPLATES: dict[Any, str] = {
@@ -50,12 +51,12 @@ class Emitter:
         self.capture = capture
         self.buffers: dict[str, Tensor] = {}
         self._buffer_names: dict[int, str] = {}
-        inputs = capture.graph.find_nodes(op="placeholder")
-        self._names = dict(zip(inputs, capture.interface.names, strict=True))
+        self._names: dict[fx.Node, str] = {}
 
     def sources(self) -> tuple[str, str]:
         """The method, and its body alone as a TorchScript function from buffers and inputs to a tuple."""
-        body = self._checks() + self._steps()
+        self._steps(self.capture.graph)  # names the buffers, so that a state_dict does not depend on what is joined
+        body = self._checks() + self._steps(joined(self.capture.graph))
         inputs = ", ".join(self.capture.interface.names)
         outputs = "".join(f"_output_{index}, " for index in range(len(self.capture.output_orders)))
         result = f"return {self._result(self.capture.interface.outputs)}"
@@ -79,8 +80,9 @@ class Emitter:
             lines.append(f"torch.ops.torch_ext.check_sizes({name}, {sizes}, [{margins}], {rules.description!r})")
         return lines
 
-    def _steps(self) -> list[str]:
-        graph, lines = self.capture.graph, []
+    def _steps(self, graph: fx.Graph) -> list[str]:
+        self._names = dict(zip(graph.find_nodes(op="placeholder"), self.capture.interface.names, strict=True))
+        lines = []
         last_reads = nodes.last_reads(graph)
         for index, node in enumerate(graph.nodes):
             if node.op == "output":

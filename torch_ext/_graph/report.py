@@ -7,6 +7,7 @@ from torch import fx
 
 from torch_ext._graph import nodes
 from torch_ext._graph.capture import Capture
+from torch_ext._graph.join import joined
 
 aten = torch.ops.aten
 HAVE_KERNELS = (
@@ -41,10 +42,11 @@ def _does_work(node: fx.Node) -> bool:
 
 
 def describe(name: str, capture: Capture) -> list[str]:
-    ours = [node for node in capture.graph.nodes if nodes.is_ours(node)]
+    graph = joined(capture.graph)
+    ours = [node for node in graph.nodes if nodes.is_ours(node)]
     left = Counter(
         (nodes.packet(node).__name__, _reason(node))
-        for node in capture.graph.nodes
+        for node in graph.nodes
         if _does_work(node) and not nodes.is_ours(node)
     )
     lines = [f"{name or 'The model'} runs as one graph, for {capture.rules.description}.", "  On torch_ext:"]

@@ -14,6 +14,11 @@ void direct_conv(const Context& context, const ConvProblem<F>& problem);
 template <class F>
 void depthwise_conv(const Context& context, const ConvProblem<F>& problem);
 
+bool suits_one_pass(const ConvShape& first, const ConvShape& second, int64_t threads);
+// For shapes that suit it. The first's output, which is the second's input, is never stored, and needs no place.
+void direct_then_depthwise(const Context& context, const ConvProblem<Float32>& first,
+                           const ConvProblem<Float32>& second);
+
 // For groups with few output channels.
 template <class F>
 void planar_conv(const Context& context, const ConvProblem<F>& problem);

@@ -9,6 +9,10 @@ namespace torch_ext {
 template <class T>
 void float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem);
 
+// Runs a 2-D convolution and the one that reads its output, without storing that. It gives the values that two
+// calls would. False, with nothing done, where two calls are the better way.
+bool float_conv_pair(const Context& context, const ConvProblem<Float32>& first, const ConvProblem<Float32>& second);
+
 // The transposed convolution whose windows map its outputs to its inputs: each holds the sizes and the
 // filter, stride and padding that the user gave. One group, no dilation, and taps >= stride.
 void transposed_conv(const Context& context, const ConvProblem<Float32>& problem);

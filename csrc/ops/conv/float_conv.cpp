@@ -7,8 +7,13 @@ namespace {
 // A multiply on half the lanes costs half as much on some CPUs, and as much on others.
 constexpr double kNarrowerCost = 0.9;
 
+struct Choice {
+  Context context;
+  Plan plan;
+};
+
 template <class F>
-bool plan_and_run(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
+Choice choose(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
   const auto plan_on = [&](const Context& candidate) {
     PlanRequest request = plan_request<F>(candidate, problem, winograd_tiles);
     if (context.strict) {
@@ -23,10 +28,15 @@ bool plan_and_run(const Context& context, const ConvProblem<F>& problem, int win
   narrow.target = context.target->narrower;
   const bool few_channels = problem.shape.group_outputs() < context.products<F>().lanes;
   if (few_channels && narrow.target != nullptr && narrow.target->common != nullptr) {
-    if (const Plan other = plan_on(narrow); other.cost * kNarrowerCost < plan.cost)
-      return run_plan<F>(narrow, problem, other);
+    if (const Plan other = plan_on(narrow); other.cost * kNarrowerCost < plan.cost) return {narrow, other};
   }
-  return run_plan<F>(context, problem, plan);
+  return {context, plan};
+}
+
+template <class F>
+bool plan_and_run(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
+  const Choice choice = choose<F>(context, problem, winograd_tiles);
+  return run_plan<F>(choice.context, problem, choice.plan);
 }
 
 }  // namespace
@@ -37,6 +47,18 @@ void float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& probl
   if (context.strict || !plan_and_run<FloatFormat<T>>(context, problem, kWinogradTileCount)) {
     plan_and_run<FloatFormat<T>>(context, problem, 0);
   }
+}
+
+bool float_conv_pair(const Context& context, const ConvProblem<Float32>& first, const ConvProblem<Float32>& second) {
+  if (!suits_one_pass(first.shape, second.shape, context.threads.count)) return false;
+  const int tiles = context.strict ? 0 : kWinogradTileCount;
+  const Choice direct = choose<Float32>(context, first, tiles);
+  const Choice depthwise = choose<Float32>(context, second, tiles);
+  if (direct.plan.algorithm != Algorithm::direct || depthwise.plan.algorithm != Algorithm::depthwise) return false;
+  // Both must cut the channels at the same vectors. Targets with FMA round alike, so either one will do.
+  direct_then_depthwise(depthwise.context, first, second);
+  latest_algorithm() = "pair";
+  return true;
 }
 
 template void float_conv<float>(const Context&, const ConvProblem<Float32>&);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "ops/conv/packing.h"
 #include "ops/panels.h"
 
@@ -13,7 +15,8 @@ class FilterPanels {
       : panels_(kernels, shape.group_outputs()),
         groups_(shape.groups),
         group_inputs_(shape.group_inputs()),
-        group_outputs_(shape.group_outputs()) {}
+        group_outputs_(shape.group_outputs()),
+        lanes_(kernels.lanes) {}
 
   int64_t count() const { return groups_ * panels_.count(); }
   int64_t widest() const { return panels_.widest(); }
@@ -37,9 +40,21 @@ class FilterPanels {
     return {columns(slice.begin).channels.begin, columns(slice.end - 1).channels.end};
   }
 
+  int64_t vectors(Range slice) const { return ceil_div(outputs(slice).size(), lanes_); }
+
+  // The first panel of a slice, and those after it that have its group and width: `most` at most.
+  Range alike(Range slice, int64_t most) const {
+    int64_t end = slice.begin + 1;
+    while (end < smaller(slice.end, slice.begin + most) && group(end) == group(slice.begin) &&
+           columns(end).width == columns(slice.begin).width) {
+      ++end;
+    }
+    return {slice.begin, end};
+  }
+
  private:
   Panels panels_;
-  int64_t groups_, group_inputs_, group_outputs_;
+  int64_t groups_, group_inputs_, group_outputs_, lanes_;
 };
 
 // Up to this many threads had better each pack a panel than pass it from one core's cache to another's.
@@ -52,7 +67,8 @@ class PanelWeights {
  public:
   PanelWeights(const Context& context, const Filter& filter, const PackingKey& key, const FilterPanels& panels,
                int64_t depth, bool used_once, Pack pack)
-      : panels_(panels), depth_(depth), pack_(pack) {
+      : panels_(panels), depth_(depth), pack_(pack), kept_(filter.kept), key_(key) {
+    key_.part = filter.part;
     if (used_once && filter.kept == nullptr) return;
     packed_ =
         packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth), panels.count(),
@@ -73,12 +89,27 @@ class PanelWeights {
     return static_cast<const Weight*>(packed_.get()) + offset(panel + 1 < slice.end ? panel + 1 : slice.begin);
   }
 
+  // True if the weights are kept, and none is a NaN or an infinity. They are searched once.
+  bool known_finite() const {
+    if (kept_ == nullptr) return false;
+    const Buffer answer = kept_->get({&kFiniteKey, key_.groups, key_.run_taps, key_.part}, 0, [&] {
+      const auto* first = static_cast<const Weight*>(packed_.get());
+      return std::make_shared<bool>(std::all_of(first, first + panels_.padded_columns() * depth_,
+                                                [](Weight weight) { return std::isfinite(weight); }));
+    });
+    return *static_cast<const bool*>(answer.get());
+  }
+
  private:
+  static constexpr char kFiniteKey = 0;
+
   int64_t offset(int64_t panel) const { return panels_.padded_begin(panel) * depth_; }
 
   const FilterPanels& panels_;
   int64_t depth_;
   Pack pack_;
+  PackedWeights* kept_;
+  PackingKey key_;
   Buffer packed_;
 };
 

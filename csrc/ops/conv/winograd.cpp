@@ -169,7 +169,7 @@ class WinogradConv {
         job.input = &transformed[point * point_stride + group_start];
         job.upcoming = point + 1 < tile_.points() ? next : weights.after(panel, slice);
         job.sums = &sums[point * sums_stride];
-        multiply_panel(products_, job);
+        multiply_in_chunks(job, products_.gemm);
         job.weights = next;
       }
 

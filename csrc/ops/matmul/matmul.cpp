@@ -128,7 +128,7 @@ class WideProducts {
       }
       job.columns = columns.size();
       job.channel = columns.begin;
-      multiply_panel(kernels_, job);
+      multiply_in_chunks(job, kernels_.gemm);
     }
   }
 

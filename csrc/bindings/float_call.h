@@ -1,0 +1,73 @@
+#pragma once
+
+#include "bindings/conv_geometry.h"
+#include "bindings/weight_cache.h"
+#include "ops/conv/conv.h"
+
+namespace torch_ext {
+
+// The arguments of any float convolution, and the steps that they share.
+struct FloatCall {
+  const Checks& checks;
+  const Tensor& input;
+  const Tensor& weight;
+  const OptionalTensor& bias;
+  bool keep_weights;
+  OptionalTensor residual = std::nullopt;
+  Activation activation = {};
+
+  void check_images(std::initializer_list<at::ScalarType> dtypes) const {
+    checks.rank("input", input, 4, "(batch, channels, height, width)");
+    checks.rank("weight", weight, 4, "(out_channels, in_channels / groups, height, width)");
+    checks.dtype("input", input, dtypes);
+  }
+
+  void check_terms(const c10::SymInt& channels) const {
+    checks.dtype("weight", weight, {input.scalar_type()});
+    if (given(bias)) {
+      checks.dtype("bias", *bias, {input.scalar_type()});
+      checks.sizes("bias", *bias, {channels});
+    }
+  }
+
+  Tensor new_result(c10::SymIntArrayRef sizes, const c10::SymInt& channels, at::MemoryFormat format) const {
+    check_terms(channels);
+    if (given(residual)) {
+      checks.dtype("residual", *residual, {input.scalar_type()});
+      checks.sizes("residual", *residual, sizes);
+    }
+    return new_output(checks.op, input, sizes, input.scalar_type(), format);
+  }
+
+  // Calls driver(context, problem). The residual must by now have the output's layout.
+  template <class T, class Driver>
+  void run(Driver driver, const ConvShape& shape, const ConvLayouts& layouts, T* output,
+           std::string_view use = {}) const {
+    const auto kept = keep_weights ? packings_of(weight, use) : nullptr;
+    const Tensor dense_bias = given(bias) ? bias->contiguous() : Tensor();
+    driver(aten_context(),
+           ConvProblem<FloatFormat<T>>{
+               .shape = shape,
+               .input = {input.const_data_ptr<T>(), layouts.input},
+               .filter = {.data = weight.const_data_ptr(), .layout = layouts.weight, .kept = kept.get()},
+               .epilogue = {.output = output,
+                            .bias = given(bias) ? dense_bias.const_data_ptr<T>() : nullptr,
+                            .residual = given(residual) ? residual->const_data_ptr<T>() : nullptr,
+                            .activation = activation},
+               .output = layouts.output});
+  }
+
+  Tensor convolve(const ConvOptions& options, at::MemoryFormat format) {
+    const ConvGeometry geometry(checks, input.sym_sizes(), weight.sym_sizes(), options);
+    Tensor output = new_result(geometry.output_sizes(), weight.sym_size(0), format);
+    if (!has_work(output)) return output;
+    if (given(residual)) residual = channels_last(checks.op, *residual);
+    with_float_type(input.scalar_type(), [&]<class T>(T) {
+      run<T>(float_conv<T>, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
+             output.mutable_data_ptr<T>());
+    });
+    return output;
+  }
+};
+
+}  // namespace torch_ext

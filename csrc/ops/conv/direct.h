@@ -1,0 +1,160 @@
+// Direct convolution: a matrix product for each box of pixels and panel of weights.
+#pragma once
+
+#include <optional>
+
+#include "ops/conv/output_block.h"
+#include "ops/conv/panel_weights.h"
+#include "ops/conv/patch.h"
+#include "ops/conv/sparsity.h"
+
+namespace torch_ext {
+
+// Adjacent taps of a row are one run of memory, which matters where channels are few.
+inline int64_t taps_per_run(const ConvShape& shape) {
+  const Window& across = shape.axes[kWidth];
+  return shape.groups == 1 && across.dilation == 1 && across.stride <= across.taps ? across.taps : 1;
+}
+
+template <class F>
+class Direct {
+  using Operand = typename F::Operand;
+  using Weight = typename F::Weight;
+
+  struct Pack {
+    const Direct& direct;
+    void operator()(FilterColumns columns, Weight* to) const {
+      pack_runs<F>(direct.context_, direct.shape_, direct.problem_.filter, columns, direct.run_taps_, to);
+    }
+  };
+
+ public:
+  using Weights = PanelWeights<Weight, Pack>;
+
+  // Where a box goes. `first` is the offset of channel 0 of its first pixel.
+  struct Destination {
+    const typename F::Epilogue& epilogue;
+    const Layout& layout;
+    int64_t first;
+  };
+
+  Direct(const Context& context, const ConvProblem<F>& problem)
+      : context_(context),
+        problem_(problem),
+        shape_(problem.shape),
+        kernels_(context.products<F>()),
+        panels_(kernels_, shape_),
+        run_taps_(taps_per_run(shape_)),
+        depth_(packed_depth<F>(shape_, run_taps_)) {}
+
+  const FilterPanels& panels() const { return panels_; }
+
+  // In vector multiplies.
+  double work() const {
+    constexpr int64_t kLoadCost = 8;  // of fetching a vector of weights from memory
+    const double vectors = static_cast<double>(panels_.padded_columns()) / kernels_.lanes;
+    return vectors * static_cast<double>(depth_) / F::kUnit * static_cast<double>(volume(shape_.outputs()) + kLoadCost);
+  }
+
+  Weights weights(bool used_once) const {
+    return {context_,  problem_.filter, {&kernels_.gemm, shape_.groups, run_taps_}, panels_, depth_,
+            used_once, Pack{*this}};
+  }
+
+  void compute(const Box& box, Range slice, const Weights& weights, const Destination& to) const {
+    const Extents extents = extents_of(box);
+    const int64_t pixels = volume(extents);
+    const Range inputs = panels_.inputs(slice);
+    Extents run_extents = shape_.filter();
+    run_extents[kWidth] /= run_taps_;
+    const Scratch<int64_t> offsets(2 * pixels + volume(run_extents));
+    int64_t* const input_rows = offsets.data();
+    int64_t* const output_rows = input_rows + pixels;
+    int64_t* const runs = output_rows + pixels;
+
+    Region region = region_under(shape_, box);
+    std::optional<Patch<Operand>> patch;
+    const Operand* input = nullptr;
+    Extents strides = problem_.input.layout.strides;
+    if (reads_in_place(box)) {
+      input = reinterpret_cast<const Operand*>(problem_.input.data) + inputs.begin;
+      for (int axis = 0; axis < kAxes; ++axis) {
+        input += region[axis].origin * strides[axis];
+        region[axis].output_step = extents[axis] > 1 ? shape_.axes[axis].stride : 0;
+        region[axis].tap_step = run_extents[axis] > 1 ? shape_.axes[axis].dilation : 0;
+      }
+    } else {
+      input = patch.emplace(context_, shape_, problem_.input, region, inputs, inputs.size()).data();
+      strides = patch->strides();
+    }
+    list_offsets(extents, stepped(strides, region, &PatchAxis::output_step), 0, input_rows);
+    list_offsets(run_extents, stepped(strides, region, &PatchAxis::tap_step), 0, runs);
+
+    const GemmJob<F> rows{.input = input,
+                          .input_rows = input_rows,
+                          .rows = pixels,
+                          .runs = runs,
+                          .run_count = volume(run_extents),
+                          .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
+                          .output_rows = output_rows};
+    const int64_t sparse_vectors = fewest_sparse_vectors(context_, rows, panels_.vectors(slice), weights);
+    const int64_t widest = sparse_vectors <= kSparseVectors ? kSparseVectors * kernels_.lanes : panels_.widest();
+    const Scratch<typename F::Sum> sums(pixels * widest);
+    const Scratch<Weight> fresh_weights(weights.scratch_size());
+    for (Range taken{slice.begin, slice.begin}; taken.end < slice.end;) {
+      taken = panels_.alike({taken.end, slice.end},
+                            sparse_vectors <= kSparseVectors ? kSparseVectors / kernels_.panel_vectors : 1);
+      const bool sparse = panels_.vectors(taken) >= sparse_vectors;
+      if (!sparse) taken.end = taken.begin + 1;
+      const Range channels = panels_.outputs(taken);
+      const int64_t width = panels_.columns(taken.begin).width;
+      const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, channels);
+      if (taken.begin == slice.begin || to.layout.channel_stride != 1) {
+        list_offsets(extents, output.strides(), output.origin(), output_rows);
+      }
+      GemmJob<F> job = rows;
+      job.input += panels_.group(taken.begin) * shape_.group_inputs() - inputs.begin;
+      job.weights = weights.get(taken.begin, fresh_weights);
+      job.weight_stride = width * F::kUnit;
+      job.columns = channels.size();
+      job.upcoming = weights.after(taken.end - 1, slice);
+      job.sums = sums.data();
+      job.sums_stride = width * taken.size();
+      job.epilogue = output.epilogue();
+      job.channel = channels.begin;
+      job.cold_input = taken.begin == slice.begin && !patch;
+      if (!sparse) {
+        multiply_in_chunks(job, kernels_.gemm);
+      } else if constexpr (std::is_same_v<F, Float32>) {
+        multiply_sparse(context_, job, taken.size(), width * depth_);
+      }
+      output.flush(context_);
+    }
+  }
+
+ private:
+  // True if the box reads no padding, and the kernel can take the input as it is.
+  bool reads_in_place(const Box& box) const {
+    const Layout& layout = problem_.input.layout;
+    if (!std::is_same_v<Operand, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
+      return false;
+    if (run_taps_ > 1 && layout.strides[kWidth] != shape_.in_channels) return false;
+    if (run_taps_ * shape_.group_inputs() % F::kUnit != 0) return false;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Window& w = shape_.axes[axis];
+      if (box[axis].begin * w.stride < w.padding) return false;
+      if ((box[axis].end - 1) * w.stride + (w.taps - 1) * w.dilation - w.padding >= w.input) return false;
+    }
+    return true;
+  }
+
+  const Context& context_;
+  const ConvProblem<F>& problem_;
+  const ConvShape& shape_;
+  const ProductKernels<F>& kernels_;
+  const FilterPanels panels_;
+  const int64_t run_taps_;
+  const int64_t depth_;
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,113 @@
+"""Joins neighbouring float32 layers into one call, where that spares a large tensor or a copy.
+
+It comes last, and works on a copy: quantization and the names of buffers go by the single layers.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_ext._graph import nodes
+from torch_ext._library import ops
+
+aten = torch.ops.aten
+ACTIVATION = ("activation", "low", "high")
+LARGEST_PAIRED_GROUP = 8  # channels; larger groups do not take the depthwise kernel
+
+
+def _is_plain_conv(node: Any) -> bool:
+    return (
+        nodes.packet(node) is ops.fused_conv2d
+        and nodes.dtype(node) == torch.float32
+        and node.kwargs["residual"] is None
+    )
+
+
+def _only_feeds(source: Any, node: fx.Node) -> bool:
+    return list(source.users) == [node]
+
+
+def _steps(conv: fx.Node) -> tuple[str, ...]:
+    return conv.meta.get("layer") or "conv", *conv.meta.get("fused", ())
+
+
+def _pair(second: fx.Node) -> fx.Node | None:
+    """A dense convolution, and a depthwise one after it."""
+    values: Any = second.kwargs
+    first = values["input"]
+    if not (_is_plain_conv(second) and _is_plain_conv(first) and _only_feeds(first, second)):
+        return None
+    outputs, inputs = values["weight"].shape[:2]
+    if first.kwargs["groups"] != 1 or outputs != inputs * values["groups"] or values["groups"] == 1:
+        return None
+    if inputs > LARGEST_PAIRED_GROUP:
+        return None
+    renamed = {f"second_{name}": value for name, value in values.items()}
+    pair = nodes.add(second, ops.fused_conv2d_pair.default, **first.kwargs, **renamed)
+    pair.meta |= {"layer": first.meta.get("layer"), "fused": (*first.meta.get("fused", ()), *_steps(second))}
+    return pair
+
+
+def _concatenated(node: Any) -> list[Any]:
+    """The inputs of a pass that does nothing but join them."""
+    if nodes.packet(node) is not ops.fused_elementwise or node.kwargs["activation"] != "none":
+        return []
+    terms = ("ranges", "scale", "shift", "residual", "output_range")
+    return list(node.kwargs["inputs"]) if all(node.kwargs[term] is None for term in terms) else []
+
+
+def _concat(node: fx.Node) -> fx.Node | None:
+    """Convolutions that write their results side by side."""
+    convs = _concatenated(node)
+    if len(set(convs)) < max(2, len(convs)) or not all(
+        _is_plain_conv(each) and _only_feeds(each, node) for each in convs
+    ):
+        return None
+    activations = {tuple(conv.kwargs[name] for name in ACTIVATION) for conv in convs}
+    if len(activations) > 1 or any(conv.kwargs["bias"] is None for conv in convs):
+        return None
+    tensors = [[conv.kwargs[name] for conv in convs] for name in ("input", "weight", "bias")]
+    windows = []
+    for conv in convs:
+        for name, count in (("stride", 2), ("padding", 4), ("dilation", 2)):
+            windows += list(conv.kwargs[name]) * (count // len(conv.kwargs[name]))
+        windows.append(conv.kwargs["groups"])
+    joined = nodes.add(node, ops.fused_conv2d_concat.default, *tensors, windows, *activations.pop())
+    joined.meta["fused"] = tuple(step for conv in convs for step in _steps(conv))
+    return joined
+
+
+def _shuffle(node: fx.Node) -> fx.Node | None:
+    """ShuffleNet's channel shuffle of two joined halves."""
+    swapped = nodes.first_input(node)
+    if nodes.packet(swapped) is not aten.transpose or {swapped.kwargs["dim0"], swapped.kwargs["dim1"]} != {1, 2}:
+        return None
+    grouped = nodes.first_input(swapped)
+    joined = nodes.first_input(grouped) if nodes.packet(grouped) is aten.reshape else None
+    halves = _concatenated(joined)
+    if len(halves) != 2 or nodes.shape(halves[0]) != nodes.shape(halves[1]) or nodes.shape(node) != nodes.shape(joined):
+        return None
+    batch, *others = nodes.shape(halves[0])
+    if nodes.shape(grouped) != (batch, 2, *others):
+        return None
+    shuffled = nodes.add(node, ops.interleave_channels.default, *halves)
+    for reader in list(joined.users):  # they would keep the concatenation alive
+        if nodes.packet(reader) is aten.sym_size and reader.kwargs["dim"] in (0, 2, 3):
+            reader.replace_input_with(joined, halves[0])
+    shuffled.meta["fused"] = ("cat",)
+    return shuffled
+
+
+RULES = {ops.fused_conv2d: _pair, ops.fused_elementwise: _concat, aten.reshape: _shuffle}
+
+
+def joined(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    result.output(result.graph_copy(graph, {}))
+    for node in list(result.nodes):
+        rule = RULES.get(nodes.packet(node))
+        if rule is not None and (replacement := rule(node)) is not None:
+            nodes.replace(node, replacement)
+    nodes.remove_unused(result)
+    return result

@@ -167,16 +167,6 @@ inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogu
   });
 }
 
-// Starts fetching what the epilogue of one row will touch, so that it arrives while the sums are made.
-template <int Columns, class Epilogue>
-inline void prefetch_outputs(const Epilogue& e, int64_t offset) {
-  constexpr int kSize = sizeof(*e.residual);
-  unroll<ceil_div(Columns * kSize, 64)>([&](int line) {
-    __builtin_prefetch(reinterpret_cast<const char*>(e.output) + offset * kSize + line * 64, 1);
-    if (e.residual != nullptr) __builtin_prefetch(e.residual + offset + line * 64 / kSize);
-  });
-}
-
 // Where a tile goes: the first `rows` x `columns` of it, to offsets[row] + channel + column.
 struct TilePlace {
   const int64_t* offsets;

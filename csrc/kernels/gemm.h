@@ -22,7 +22,7 @@ inline void prefetch_rows(const GemmJob<F>& job, Range rows) {
   constexpr int64_t kLine = 64 / sizeof(typename F::Operand);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t k = 0; k < smaller(job.run_length, 8 * kLine); k += kLine)
-      __builtin_prefetch(job.input + job.input_rows[row] + k);
+      prefetch(job.input + job.input_rows[row] + k);
   }
 }
 
@@ -33,17 +33,12 @@ template <class F, int Rows, int Cols>
   const typename F::Operand* rows[Rows];
   unroll<Rows>([&](auto row) { rows[row] = job.input + job.input_rows[first_row + row]; });
 
-  if (job.epilogue != nullptr) {
-    unroll<Rows>([&](int row) {
-      prefetch_outputs<Cols * kWidth>(*job.epilogue, job.output_rows[first_row + row] + job.channel);
-    });
-  }
   if (job.cold_input) prefetch_rows(job, {first_row + Rows, smaller(job.rows, first_row + int64_t{2} * Rows)});
 
   Tile<V, Rows, Cols> tile;
   tile.clear();
   const typename F::Weight* weights = job.weights;
-  Prefetch prefetch = upcoming;
+  Prefetch next = upcoming;
   const int64_t* run = job.runs;
   do {
     int64_t k = *run;
@@ -51,17 +46,17 @@ template <class F, int Rows, int Cols>
     do {
       V panel_row[Cols];
       unroll<Cols>([&](auto col) { panel_row[col] = load<V>(weights + col * kWidth * F::kUnit); });
-      __builtin_prefetch(bits_as<const void*>(prefetch.address), 0, 2);
+      prefetch<Fetch::far>(bits_as<const void*>(next.address));
       unroll<Rows>([&](auto row) {
         const V x = broadcast_unit<F>(rows[row] + k);
         unroll<Cols>([&](auto col) { tile.at[row][col] = accumulate<F>(tile.at[row][col], x, panel_row[col]); });
       });
       weights += job.weight_stride;
-      prefetch.address += prefetch.step;
+      next.address += next.step;
       k += F::kUnit;
     } while (k != end);
   } while (++run != job.runs + job.run_count);
-  upcoming.address = prefetch.address;
+  upcoming.address = next.address;
 
   const auto sums_at = [sums = job.sums, stride = job.sums_stride, first_row](int row, int col) {
     return sums + (first_row + row) * stride + col * kWidth;

@@ -175,7 +175,7 @@ int64_t halve_planes(const PoolJob<T> job) {
       const auto column_max = [&](int64_t column) {
         return max_or_nan(load<V>(top + column), load<V>(top + width + column));
       };
-      __builtin_prefetch(job.output + row * half + x + 8 * kLanes<T>, 1);
+      prefetch<Fetch::for_writing>(job.output + row * half + x, 8 * kVectorBytes);
       const V left = column_max(2 * x);
       const V right = column_max(2 * x + kLanes<T>);
       store(job.output + row * half + x, max_or_nan(even_lanes(left, right), odd_lanes(left, right)));

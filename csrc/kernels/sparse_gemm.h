@@ -8,12 +8,16 @@ namespace torch_ext::TORCH_EXT_TARGET {
 
 // Rows have their zeros in different places, so a tile is one row. Each multiply then loads its own weight,
 // from a block of depth that stays in L1 while all rows pass over it.
-inline constexpr int64_t kSparseBlockBytes = 24 << 10;
-inline constexpr int64_t kSparseDepth = smaller(64, kSparseBlockBytes / kSparseVectors / kVectorBytes);
+inline constexpr int64_t kSparseDepth = 64;  // the bits of a word
 
 // Bit k is set unless values[k] is zero, for k below `count`.
 inline uint64_t nonzero_bits(const float* values, int64_t count) {
   uint64_t bits = 0;
+  if (count == kSparseDepth) [[likely]] {
+    unroll<kSparseDepth / kLanes<float>>(
+        [&](int i) { bits |= nonzero_lanes(load<Floats>(values + i * kLanes<float>)) << (i * kLanes<float>); });
+    return bits;
+  }
   int64_t k = 0;
   for (; k + kLanes<float> <= count; k += kLanes<float>) bits |= nonzero_lanes(load<Floats>(values + k)) << k;
   if (k < count) bits |= nonzero_lanes(load_first<Floats>(values + k, count - k)) << k;
@@ -36,22 +40,16 @@ template <int Panels, int Cols>
   constexpr int kRowsAhead = 2;
   const GemmJob<Float32> product = job.product;
   const int64_t panel_stride = job.panel_stride;
-  const int64_t block_size = block.depth * Cols * kWidth;
+  const int64_t block_size = kSparseDepth * Cols * kWidth;
   const int64_t fetched_per_row = round_up(ceil_div(block_size, product.rows), kLine);
   float* partial = job.partial_sums;
   for (int64_t row = 0; row < product.rows; ++row, partial += Panels * Cols * kWidth) {
     const float* input = product.input + product.input_rows[row] + block.offset;
     const float* ahead = product.input + product.input_rows[smaller(row + kRowsAhead, product.rows - 1)] + block.offset;
-    unroll<kSparseDepth / kLine>([&](int line) { __builtin_prefetch(ahead + smaller(line * kLine, block.depth - 1)); });
+    unroll<kSparseDepth / kLine>([&](int line) { prefetch(ahead, line * 64); });
     for (int64_t i = row * fetched_per_row; i < smaller((row + 1) * fetched_per_row, block_size); i += kLine) {
-      unroll<Panels>([&](int panel) {
-        __builtin_prefetch(bits_as<const void*>(bits_as<uintptr_t>(block.upcoming) + (panel * panel_stride + i) * 4), 0,
-                           2);
-      });
+      unroll<Panels>([&](int panel) { prefetch<Fetch::far>(block.upcoming, (panel * panel_stride + i) * 4); });
     }
-    const bool finishes = block.last && product.epilogue != nullptr;
-    if (finishes)
-      prefetch_outputs<Panels * Cols * kWidth>(*product.epilogue, product.output_rows[row] + product.channel);
 
     Tile<Floats, 1, Panels * Cols> tile;
     tile.each([&](Floats& sum, int, int col) { sum = block.first ? Floats{} : load<Floats>(partial + col * kWidth); });
@@ -67,7 +65,7 @@ template <int Panels, int Cols>
     float* sums = block.last ? product.sums + row * product.sums_stride : partial;
     if (block.last && product.add_sums)
       tile.each([&](Floats& sum, int, int col) { sum += load<Floats>(sums + col * kWidth); });
-    if (finishes) {
+    if (block.last && product.epilogue != nullptr) {
       finish(tile, *product.epilogue, {product.output_rows + row, 1, product.channel, product.columns});
     } else {
       tile.each([&](Floats& sum, int, int col) { store(sums + col * kWidth, sum); });
@@ -78,12 +76,10 @@ template <int Panels, int Cols>
 template <int PanelVectors, std::same_as<float> Float>
 void sparse_gemm(const SparseGemmJob& job) {
   const GemmJob<Float32>& product = job.product;
-  const int64_t step =
-      round_up(ceil_div(product.run_length, ceil_div(product.run_length, kSparseDepth)), kLanes<float>);
   const float* weights = product.weights;
   for (int64_t run = 0; run < product.run_count; ++run) {
-    for (int64_t k = 0; k < product.run_length; k += step) {
-      const int64_t depth = smaller(step, product.run_length - k);
+    for (int64_t k = 0; k < product.run_length; k += kSparseDepth) {
+      const int64_t depth = smaller(kSparseDepth, product.run_length - k);
       const bool last = run + 1 == product.run_count && k + depth == product.run_length;
       const float* next = weights + depth * product.weight_stride;
       const SparseBlock block{

@@ -85,6 +85,16 @@ inline void store(void* to, V value) {
   static_cast<Unaligned<V>*>(to)->value = value;
 }
 
+enum class Fetch : uint8_t { near, far, for_writing };  // into L1, or only into L2
+
+// The address may lie outside any object. Without the asm, GCC removes a lambda that only prefetches.
+template <Fetch Kind = Fetch::near>
+inline void prefetch(const void* base, int64_t bytes = 0) {
+  __builtin_prefetch(bits_as<const void*>(bits_as<uintptr_t>(base) + bytes), Kind == Fetch::for_writing ? 1 : 0,
+                     Kind == Fetch::far ? 2 : 3);
+  __asm__ volatile("");
+}
+
 // Copies fewer than 2 * Piece bytes with two overlapping moves.
 template <int Piece, int Smallest>
 inline void copy_short(char* to, const char* from, int64_t bytes) {

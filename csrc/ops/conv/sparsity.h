@@ -10,10 +10,11 @@ namespace torch_ext {
 
 // The time of one nonzero input in the sparse kernel, in vector multiplies of the dense one. It is bound by
 // the multiply's latency, and so is the same for any number of vectors.
-inline constexpr double kSparseStepCost = 11.5;
+inline constexpr double kSparseStepCost = 11;
+inline constexpr double kSparseFetchCost = 80;      // more, shared by the rows, to bring the weights into L1
 inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a row ends in a mispredicted branch
 inline constexpr int64_t kFewestSparseVectors = 4;  // with fewer, finding the zeros costs more than it saves
-inline constexpr int64_t kFewestSparseRows = 16;    // to pay for bringing a block of weights into L1
+inline constexpr int64_t kFewestSparseRows = 16;    // with fewer, memory binds either kernel
 
 // The share of a product's input that is not zero, from pieces of rows that are spread over all of it.
 inline double sampled_density(const GemmJob<Float32>& job) {
@@ -35,8 +36,8 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
   if constexpr (std::is_same_v<F, Float32>) {
     if (context.target->common->sparse_gemm != nullptr && job.rows >= kFewestSparseRows &&
         job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
-      const int64_t fewest =
-          larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * kSparseStepCost) + 1);
+      const double step_cost = kSparseStepCost + kSparseFetchCost / static_cast<double>(job.rows);
+      const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
       if (fewest <= smaller(vectors, kSparseVectors) && weights.known_finite()) return fewest;
     }
   }

@@ -216,6 +216,56 @@ def test_sizes_too_tangled_to_follow_leave_the_parts_dynamic():
     assert "torch_ext::fused_conv2d" in operators_run(fast, x)
 
 
+def shuffles(self, x):
+    kept, other = self.a(x).chunk(2, 1)
+    y = torch.cat([kept, self.b(other)], 1)
+    batch, channels, height, width = y.size()
+    return y.view(batch, 2, channels // 2, height, width).transpose(1, 2).contiguous().view(batch, -1, height, width)
+
+
+def reads_the_image_between(self, x):
+    y = self.a(x).relu()
+    return self.b(y) * y
+
+
+JOINED = {
+    "fused_conv2d_pair": lambda: nn.Sequential(nn.Conv2d(3, 40, 1), nn.SiLU(), nn.Conv2d(40, 40, 3, 2, 1, groups=40)),
+    "fused_conv2d_concat": lambda: Lambda(
+        lambda self, x: torch.cat([self.a(x).relu(), self.b(x).relu()], 1), a=conv(), b=nn.Conv2d(3, 5, 1)
+    ),
+    "interleave_channels": lambda: Lambda(shuffles, a=conv(), b=nn.Conv2d(4, 4, 1)),
+}
+
+
+@pytest.mark.parametrize("operator", JOINED)
+def test_neighbouring_layers_become_one_call(operator):
+    model = ready(JOINED[operator]())
+    fast = optimize(model, (X,))
+    assert operator in fast.report
+    x = torch.randn(3, 3, 19, 26)
+    sizes = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
+    exported = torch.export.export(fast, (torch.randn(2, 3, 9, 12),), dynamic_shapes=sizes).module()
+    for runner in (fast, torch.jit.script(fast), exported):
+        assert_same_behaviour(runner, model, x)
+        assert f"torch_ext::{operator}" in operators_run(runner, x)
+
+
+def test_layers_stay_apart_if_something_else_reads_the_first():
+    model = Lambda(reads_the_image_between, a=conv(), b=nn.Conv2d(8, 8, 3, padding=1, groups=8))
+    fast = optimize(model, (X,))
+    assert "pair" not in fast.report
+    assert_same_behaviour(fast, model, X)
+
+
+@pytest.mark.parametrize(("padding", "first"), [(0, "avg_pool2d"), (1, "fused_conv2d")])
+def test_an_average_moves_before_a_1x1_convolution_unless_it_pads(padding, first):
+    model = ready(nn.Sequential(nn.Conv2d(3, 8, 1), nn.AvgPool2d(3, 2, padding, ceil_mode=True)))
+    fast = optimize(model, (X,))
+    x = torch.randn(2, 3, 14, 9)
+    assert_same_behaviour(fast, model, x)
+    assert next(name for name in operators_run(fast, x) if "2d" in name) == f"torch_ext::{first}"
+
+
 def remembers(self, x):
     self.previous = self.a(x) + getattr(self, "previous", 0)
     return self.previous

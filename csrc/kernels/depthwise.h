@@ -115,7 +115,7 @@ class DepthwiseTile {
           V taps[Taps];
           unroll<Taps>([&](int tap) { taps[tap] = load<V>(weights + (done + tap) * tap_stride); });
           unroll<(kDepthwisePixels - 1) * Stride + Taps>([&](int i) {
-            const V x = input(done + i);
+            const V x = in_register(input(done + i));
             tile.each([&](V& sum, int pixel, int) {
               const int tap = i - pixel * Stride;
               if (tap >= 0 && tap < Taps) sum = accumulate<F>(sum, x, taps[tap]);

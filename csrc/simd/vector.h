@@ -85,6 +85,15 @@ inline void store(void* to, V value) {
   static_cast<Unaligned<V>*>(to)->value = value;
 }
 
+// Keeps GCC from loading a value again in each instruction that uses it.
+template <class V>
+inline V in_register(V value) {
+#if defined(__AVX2__) && !defined(TORCH_EXT_GENERIC_BYTES)
+  __asm__("" : "+v"(value));
+#endif
+  return value;
+}
+
 enum class Fetch : uint8_t { near, far, for_writing };  // into L1, or only into L2
 
 // The address may lie outside any object. Without the asm, GCC removes a lambda that only prefetches.

@@ -1,4 +1,4 @@
-"""Joins neighbouring float32 layers into one call, where that spares a large tensor or a copy.
+"""Joins or swaps neighbouring float32 layers, where that spares a large tensor or a copy.
 
 It comes last, and works on a copy: quantization and the names of buffers go by the single layers.
 """
@@ -99,7 +99,23 @@ def _shuffle(node: fx.Node) -> fx.Node | None:
     return shuffled
 
 
-RULES = {ops.fused_conv2d: _pair, ops.fused_elementwise: _concat, aten.reshape: _shuffle}
+def _pool_first(pool: fx.Node) -> fx.Node | None:
+    """An average and a 1x1 convolution commute, and the convolution has less to do after it. DenseNet has these."""
+    conv = nodes.first_input(pool)
+    if not (_is_plain_conv(conv) and _only_feeds(conv, pool)) or conv.kwargs["activation"] != "none":
+        return None
+    weight, stride, padding = (conv.kwargs[name] for name in ("weight", "stride", "padding"))
+    if weight.shape[2:] != (1, 1) or set(stride) != {1} or any(padding) or any(pool.kwargs["padding"]):
+        return None
+    if set(pool.kwargs["stride"]) == {1}:
+        return None
+    pooled = nodes.add(pool, pool.target, **{**pool.kwargs, "input": conv.kwargs["input"]}, sizes=())
+    moved = nodes.add(pool, conv.target, **{**conv.kwargs, "input": pooled})
+    moved.meta = {**conv.meta, "shape": nodes.shape(pool)}
+    return moved
+
+
+RULES = {ops.avg_pool2d: _pool_first, ops.fused_conv2d: _pair, ops.fused_elementwise: _concat, aten.reshape: _shuffle}
 
 
 def joined(graph: fx.Graph) -> fx.Graph:

@@ -47,11 +47,15 @@ class OptimizedModule(KeepsPackedWeights):
         return kind._compiled
 
     def _interpret(self, *inputs: torch.Tensor) -> Any:
+        # Not torch.jit.optimized_execution: with cold caches, its generator takes 1% of a small network's time.
+        was_optimizing = torch._C._get_graph_executor_optimize(False)
         try:
-            with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
+            with torch._C._AutoDispatchBelowAutograd():
                 return self._program()(list(self._buffers.values()), *inputs)
         except RuntimeError as error:  # the operator's own message ends a long TorchScript traceback
             raise RuntimeError(str(error).rpartition("RuntimeError: ")[2].strip()) from None
+        finally:
+            torch._C._set_graph_executor_optimize(was_optimizing)
 
     def __reduce__(self) -> Any:
         return module_from_source, self._sources, self.__dict__

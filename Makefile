@@ -34,19 +34,20 @@ bench: build
 fuzz: build
 	$(BIN)/python tests/fuzz.py $(ARGS)
 
+SANITIZE := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := build/sanitize
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,properties errors pool matmul three_body fuzz)
 
 # Python itself is not instrumented, so the runtimes are preloaded, and its leaks are not ours.
 sanitize: .venv/ready
-	TORCH_EXT_BUILD_DIR=$(SANITIZED) TORCH_EXT_CXXFLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	TORCH_EXT_BUILD_DIR=$(SANITIZED) TORCH_EXT_CXXFLAGS="$(SANITIZE)" \
 	  $(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so.6)" \
 	  ASAN_OPTIONS=detect_leaks=0 TORCH_EXT_RECYCLE=0 \
 	  $(BIN)/pytest --capture=sys -o pythonpath="$(SANITIZED)/lib tests" $(KERNEL_TESTS) $(ARGS)
 
 sanitize-quick: .venv/ready
-	$(BIN)/python -m tests.core.run sanitize
+	TORCH_EXT_CXXFLAGS="$(SANITIZE)" $(BIN)/python -m tests.core.run native
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -46,12 +46,15 @@ def crops(photos: list[str], each: int) -> list[torch.Tensor]:
     return list(torch.stack([crop(image) for _ in range(each) for image in images]).split(BATCH))
 
 
+def pretrained(name: str) -> torch.nn.Module:
+    if name.startswith("timm/"):
+        return timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+    return Logits(transformers.AutoModelForImageClassification.from_pretrained(name)).eval()
+
+
 @torch.no_grad()
 def compare(name: str) -> dict[str, Agreement]:
-    if name.startswith("timm/"):
-        model = timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
-    else:
-        model = Logits(transformers.AutoModelForImageClassification.from_pretrained(name)).eval()
+    model = pretrained(name)
     calibration, test = crops(CALIBRATION_PHOTOS, 8), crops(TEST_PHOTOS, 64)
     expected = torch.cat([model(batch) for batch in test])
     runners = {

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import torch_ext
-from benchmarks import models, peers
+from benchmarks import accuracy, models, peers
 from benchmarks.timing import Contest, Row, check_close
 
 # The float32 and int8 targets.
@@ -45,9 +45,15 @@ def _working(
     return calls, ", ".join(failed)
 
 
-def contest(name: str, batch: int, int8: bool, with_inductor: bool) -> Contest:
+def _model_and_input(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
+    if name in accuracy.MODELS:  # trained layers leave more zeros than random ones
+        return accuracy.pretrained(name), accuracy.crops(accuracy.TEST_PHOTOS, 2)[0][:batch].contiguous()
     model, size = models.build(name), models.input_size(name)
-    x = torch.randn(batch, 3, size, size)
+    return model, torch.randn(batch, 3, size, size)
+
+
+def contest(name: str, batch: int, int8: bool, with_inductor: bool) -> Contest:
+    model, x = _model_and_input(name, batch)
     fast = torch_ext.optimize(model, (x,))
     check_close(fast(x), model(x), 1e-3)
     if not int8:
@@ -80,5 +86,7 @@ def rows(with_inductor: bool = True) -> Iterator[Row]:
             yield Row(
                 f"network {kind} others", name, partial(contest, name, 1, int8, with_inductor), 1.1 if int8 else 1.25
             )
+        for name in [] if int8 else accuracy.MODELS:
+            yield Row(f"network {kind} trained {name}", "batch 1", partial(contest, name, 1, int8, with_inductor))
         for name in LISTED:
             yield Row(f"network {kind} batch 8", name, partial(contest, name, 8, int8, with_inductor))

@@ -150,6 +150,7 @@ def conv_transpose2d(rng, place=scrambled):
 
 def linear(rng, place=scrambled):
     x = torch.randn(*[rng.randint(1, 9) for _ in range(rng.randrange(3))], rng.choice([1, 7, 64, 300]))
+    x *= torch.rand(x.shape) < rng.choice([0.2, 1])
     w = unit_filter((rng.randint(1, 90), x.size(-1)))
     bias, residual = torch.randn(len(w)), torch.randn(*x.shape[:-1], len(w))
     y = ops.fused_linear(place(rng, x), place(rng, w), bias, place(rng, residual), "gelu")

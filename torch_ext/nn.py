@@ -1,5 +1,6 @@
 """Modules that keep their weights packed between calls. Their `state_dict`s hold plain weights only."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,18 @@ from torch_ext._packing import KeepsPackedWeights
 __all__ = ["Conv2d", "QuantizedConv"]
 
 _PACKED_QCONV = torch.ops.torch_ext.packed_qconv.default
+_QCONV_OPERANDS = itemgetter(
+    *(
+        "input_scale",
+        "input_zero_point",
+        "weight",
+        "weight_scale",
+        "weight_zero_point",
+        "bias",
+        "output_scale",
+        "output_zero_point",
+    )
+)
 
 
 class Conv2d(KeepsPackedWeights, torch.nn.Conv2d):
@@ -92,13 +105,13 @@ class QuantizedConv(KeepsPackedWeights):
         self.output_dtype = output_dtype
 
     def _eager_forward(self, input: Tensor) -> Tensor:
-        """The buffers are in the operator's order. Eight attribute lookups are slow beside a small layer."""
+        """Eight attribute lookups are slow beside a small layer."""
         window = self.stride, self.padding, self.dilation, self.groups
-        return _PACKED_QCONV(input, *self._buffers.values(), *window, output_dtype=self.output_dtype)
+        return _PACKED_QCONV(input, *_QCONV_OPERANDS(self._buffers), *window, output_dtype=self.output_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact test)
-            if len(self._buffers) == 8:  # a subclass may have added its own
+            if not self._parameters and not self._modules:  # nothing has replaced or parametrized a buffer
                 return self._eager_forward(input)
         return torch.ops.torch_ext.packed_qconv(
             input,

@@ -41,7 +41,8 @@ template <int Panels, int Cols>
   const GemmJob<Float32> product = job.product;
   const int64_t panel_stride = job.panel_stride;
   const int64_t block_size = kSparseDepth * Cols * kWidth;
-  const int64_t fetched_per_row = round_up(ceil_div(block_size, product.rows), kLine);
+  // One row needs only the weights of its own nonzeros, which spares a linear layer much of its traffic.
+  const int64_t fetched_per_row = product.rows == 1 ? 0 : round_up(ceil_div(block_size, product.rows), kLine);
   float* partial = job.partial_sums;
   for (int64_t row = 0; row < product.rows; ++row, partial += Panels * Cols * kWidth) {
     const float* input = product.input + product.input_rows[row] + block.offset;

@@ -7,7 +7,9 @@
 #include <random>
 #include <vector>
 
+#include "ops/conv/algorithms.h"
 #include "ops/conv/conv.h"
+#include "ops/conv/packed_weights.h"
 #include "ops/conv/plan.h"
 #include "ops/matmul/matmul.h"
 #include "ops/pool/pool.h"
@@ -112,6 +114,42 @@ void check_convolution() {
   compare(latest_algorithm(), y, expected, sizeof(Input) == 1 ? 0 : sizeof(Input) == 4 ? 2e-5 : 1e-12);
 }
 
+// A 1x1 layer on input that is mostly zeros, in one pass with the depthwise layer after it.
+void check_pair() {
+  const Window down = random_window(false), across = random_window(false);
+  const int64_t inputs = draw(32, 80), channels = draw(50, 140), pixels = down.input * across.input;
+  const ConvShape first{
+      {Window{}, Window{}, Window{down.input, down.input}, Window{across.input, across.input}}, inputs, channels};
+  const ConvShape second{{Window{}, Window{}, down, across}, channels, channels, channels};
+  auto x = random_values<float>(pixels * inputs);
+  for (float& value : x) value = draw(0, 4) == 0 ? value : 0;
+  const auto w = random_values<float>(channels * inputs);
+  const auto taps = random_values<float>(channels * second.taps());
+  std::vector<double> between(pixels * channels);
+  for (int64_t i = 0; i < pixels * channels; ++i) {
+    for (int64_t c = 0; c < inputs; ++c) between[i] += x[i / channels * inputs + c] * w[i % channels * inputs + c];
+  }
+  std::vector<float> y(volume(second.outputs()) * channels);
+  std::vector<double> expected(y.size());
+  each_tap(down, across, [&](int64_t pixel, int64_t tap, int64_t source) {
+    for (int64_t c = 0; c < channels; ++c)
+      expected[pixel * channels + c] += between[source * channels + c] * taps[c * second.taps() + tap];
+  });
+  PackedWeights kept;
+  direct_then_depthwise(context(),
+                        {first,
+                         {x.data(), {dense_strides(first.outputs(), inputs)}},
+                         {.data = w.data(), .layout = {dense_strides(first.filter(), inputs)}, .kept = &kept},
+                         {},
+                         {}},
+                        {second,
+                         {},
+                         {taps.data(), {dense_strides(second.filter(), 1)}},
+                         {.output = y.data(), .activation = {}},
+                         {dense_strides(second.outputs(), channels)}});
+  compare("pair", y, expected, 2e-5);
+}
+
 template <class T>
 void check_pooling() {
   const bool planes = draw(0, 1) == 0;
@@ -161,6 +199,7 @@ int main() {
     force_target(target);
     for (const char* algorithm : algorithm_names()) {
       force_algorithm(algorithm);
+      check_pair();
       for (int round = 0; round < 10; ++round) {
         check_convolution<float, float, float>();
         check_convolution<double, double, double>();

@@ -1,4 +1,4 @@
-"""Builds and runs parity.cpp: `python -m tests.core.run sanitize|aarch64|clang`. Warnings are errors."""
+"""Builds and runs parity.cpp: `python -m tests.core.run native|aarch64|clang`. Warnings are errors."""
 
 import os
 import subprocess
@@ -7,10 +7,9 @@ from pathlib import Path
 
 import setup
 
-SANITIZE = "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # The compiler, its flags, the targets, and what runs the program.
 BUILDS = {
-    "sanitize": ("c++", SANITIZE, "avx2,avx512,avx512_vnni", []),
+    "native": ("c++", os.environ.get("TORCH_EXT_CXXFLAGS", ""), "avx2,avx512,avx512_vnni", []),
     "aarch64": ("aarch64-linux-gnu-g++", "-static", "generic", ["qemu-aarch64"]),
     "clang": ("clang++", "", "sse,avx2,avx2_vnni,avx512,avx512_vnni", []),
 }

@@ -12,9 +12,10 @@ namespace torch_ext {
 // the multiply's latency, and so is the same for any number of vectors.
 inline constexpr double kSparseStepCost = 11;
 inline constexpr double kSparseFetchCost = 80;      // more, shared by the rows, to bring the weights into L1
+inline constexpr double kOneRowStepCost = 14;       // both wait for memory, where short gaps save little
 inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a row ends in a mispredicted branch
 inline constexpr int64_t kFewestSparseVectors = 4;  // with fewer, finding the zeros costs more than it saves
-inline constexpr int64_t kFewestSparseRows = 16;    // with fewer, memory binds either kernel
+inline constexpr int64_t kFewestSparseRows = 16;    // with fewer, either kernel waits for nearly all the weights
 
 // The share of a product's input that is not zero, from pieces of rows that are spread over all of it.
 inline double sampled_density(const GemmJob<Float32>& job) {
@@ -34,9 +35,10 @@ inline double sampled_density(const GemmJob<Float32>& job) {
 template <class F, class Weights>
 int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int64_t vectors, const Weights& weights) {
   if constexpr (std::is_same_v<F, Float32>) {
-    if (context.target->common->sparse_gemm != nullptr && job.rows >= kFewestSparseRows &&
+    if (context.target->common->sparse_gemm != nullptr && (job.rows >= kFewestSparseRows || job.rows == 1) &&
         job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
-      const double step_cost = kSparseStepCost + kSparseFetchCost / static_cast<double>(job.rows);
+      const double step_cost =
+          job.rows == 1 ? kOneRowStepCost : kSparseStepCost + kSparseFetchCost / static_cast<double>(job.rows);
       const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
       if (fewest <= smaller(vectors, kSparseVectors) && weights.known_finite()) return fewest;
     }

@@ -44,6 +44,23 @@ class Tiny(nn.Module):
         return self.head(y.view(y.size(0), -1))
 
 
+class Joined(nn.Module):
+    """One of each group of layers that becomes a single call."""
+
+    def __init__(self):
+        super().__init__()
+        self.pair = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, 2, 1, groups=16))
+        self.branches = nn.ModuleList([nn.Conv2d(16, 3, 1), nn.Conv2d(16, 5, 3, padding=1)])
+        self.mix = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        x = self.pair(x)
+        kept, other = torch.cat([branch(x).relu() for branch in self.branches], 1).chunk(2, 1)
+        y = torch.cat([kept, self.mix(other)], 1)
+        batch, channels, height, width = y.size()
+        return y.view(batch, 2, channels // 2, height, width).transpose(1, 2).reshape(batch, -1, height, width)
+
+
 class Lambda(nn.Module):
     """`function(self, *inputs)` as a model with these submodules."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import ATEN_KERNELS, Tiny, assert_same_behaviour, operators_run, ready
+from networks import ATEN_KERNELS, Joined, Tiny, assert_same_behaviour, operators_run, ready
 from support import ROOT, assert_near, assert_same, run_python
 
 import torch_ext
@@ -17,11 +17,11 @@ X, OTHER = torch.randn(2, 3, 32, 32), torch.randn(3, 3, 45, 38)
 SAVED = Path(__file__).with_name("saved")
 
 
-@pytest.fixture(scope="module", params=["optimize", "quantize"])
+@pytest.fixture(scope="module", params=["optimize", "quantize", "joined"])
 def fast(request):
     torch.manual_seed(0)
-    model = ready(Tiny())
-    return torch_ext.optimize(model, (X,)) if request.param == "optimize" else torch_ext.quantize(model, [X])
+    model = ready(Joined() if request.param == "joined" else Tiny())
+    return torch_ext.quantize(model, [X]) if request.param == "quantize" else torch_ext.optimize(model, (X,))
 
 
 def test_torchscript_loads_in_a_new_process_on_another_target(fast, tmp_path):
@@ -108,6 +108,11 @@ def test_models_saved_by_the_first_release_still_load(kind):
     fresh = torch_ext.optimize(model, (x,)) if kind == "float" else torch_ext.quantize(model, [x])
     fresh.load_state_dict(torch.load(SAVED / f"{kind}.state_dict.pt"))
     assert_near(fresh(x), expected, 1e-4)
+
+
+def test_a_saved_model_with_joined_layers_still_loads():
+    x, expected = torch.load(SAVED / "joined.sample.pt")
+    assert_near(torch.jit.load(SAVED / "joined.torchscript.pt")(x), expected, 1e-4)
 
 
 def test_another_torch_release_is_named_with_its_cure():

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready
+from networks import ATEN_KERNELS, Joined, Lambda, Tiny, assert_same_behaviour, operators_run, ready
 from support import assert_same, channels_last
 from torch import nn
 
@@ -216,38 +216,19 @@ def test_sizes_too_tangled_to_follow_leave_the_parts_dynamic():
     assert "torch_ext::fused_conv2d" in operators_run(fast, x)
 
 
-def shuffles(self, x):
-    kept, other = self.a(x).chunk(2, 1)
-    y = torch.cat([kept, self.b(other)], 1)
-    batch, channels, height, width = y.size()
-    return y.view(batch, 2, channels // 2, height, width).transpose(1, 2).contiguous().view(batch, -1, height, width)
-
-
 def reads_the_image_between(self, x):
     y = self.a(x).relu()
     return self.b(y) * y
 
 
-JOINED = {
-    "fused_conv2d_pair": lambda: nn.Sequential(nn.Conv2d(3, 40, 1), nn.SiLU(), nn.Conv2d(40, 40, 3, 2, 1, groups=40)),
-    "fused_conv2d_concat": lambda: Lambda(
-        lambda self, x: torch.cat([self.a(x).relu(), self.b(x).relu()], 1), a=conv(), b=nn.Conv2d(3, 5, 1)
-    ),
-    "interleave_channels": lambda: Lambda(shuffles, a=conv(), b=nn.Conv2d(4, 4, 1)),
-}
-
-
-@pytest.mark.parametrize("operator", JOINED)
-def test_neighbouring_layers_become_one_call(operator):
-    model = ready(JOINED[operator]())
+def test_neighbouring_layers_become_one_call():
+    model, x = ready(Joined()), torch.randn(3, 3, 19, 26)
     fast = optimize(model, (X,))
-    assert operator in fast.report
-    x = torch.randn(3, 3, 19, 26)
-    sizes = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
-    exported = torch.export.export(fast, (torch.randn(2, 3, 9, 12),), dynamic_shapes=sizes).module()
-    for runner in (fast, torch.jit.script(fast), exported):
-        assert_same_behaviour(runner, model, x)
-        assert f"torch_ext::{operator}" in operators_run(runner, x)
+    assert_same_behaviour(fast, model, x)
+    run = [name.removeprefix("torch_ext::") for name in operators_run(fast, x) if name.startswith("torch_ext::")]
+    assert run == ["check_sizes", "fused_conv2d_pair", "fused_conv2d_concat", "fused_conv2d", "interleave_channels"]
+    assert "pair.0: fused_conv2d_pair + hardtanh + pair.2" in fast.report
+    assert {"pair_0_weight", "pair_2_weight", "branches_1_bias"} <= fast.state_dict().keys()
 
 
 def test_layers_stay_apart_if_something_else_reads_the_first():

@@ -15,6 +15,16 @@ struct QuantizedLayer {
   std::optional<Quantization> output_range;
   Activation activation;
 
+  QuantizedLayer(const Checks& checks, const Tensor& input_range, const Tensor& weight, const Tensor& weight_scale,
+                 const Tensor& bias, const OptionalTensor& output_range, Activation activation)
+      : checks(checks),
+        weight(weight),
+        weight_scale(weight_scale),
+        bias(bias),
+        input_range(checks.range("input_range", input_range)),
+        output_range(checks.range("output_range", output_range)),
+        activation(activation) {}
+
   Tensor new_result(const Tensor& input, c10::SymIntArrayRef sizes, at::MemoryFormat format) const {
     checks.dtype("input", input, {at::kByte});
     checks.dtype("weight", weight, {at::kChar});
@@ -56,13 +66,8 @@ Tensor quantized_conv2d(const Tensor& input, const Tensor& input_range, const Te
   const Checks checks("quantized_conv2d", input);
   checks.rank("input", input, 4, "(batch, channels, height, width)");
   checks.rank("weight", weight, 4, "(out_channels, in_channels / groups, height, width)");
-  const QuantizedLayer layer{checks,
-                             weight,
-                             weight_scale,
-                             bias,
-                             checks.range("input_range", input_range),
-                             checks.range("output_range", output_range),
-                             checks.activation(activation, low, high)};
+  const QuantizedLayer layer(checks, input_range, weight, weight_scale, bias, output_range,
+                             checks.activation(activation, low, high));
   const ConvGeometry geometry(checks, input.sym_sizes(), weight.sym_sizes(), {stride, padding, dilation, groups});
   TORCH_CHECK(given(residual) == given(residual_range), checks.op, ": give residual and residual_range together");
   if (given(residual)) {
@@ -82,13 +87,8 @@ Tensor quantized_linear(const Tensor& input, const Tensor& input_range, const Te
                         const Tensor& weight_scale, const Tensor& bias, const OptionalTensor& output_range,
                         std::string_view activation, double low, double high) {
   const Checks checks("quantized_linear", input);
-  const QuantizedLayer layer{checks,
-                             weight,
-                             weight_scale,
-                             bias,
-                             checks.range("input_range", input_range),
-                             checks.range("output_range", output_range),
-                             checks.activation(activation, low, high)};
+  const QuantizedLayer layer(checks, input_range, weight, weight_scale, bias, output_range,
+                             checks.activation(activation, low, high));
   Tensor output = layer.new_result(input, linear_output_sizes(checks, input, weight), at::MemoryFormat::Contiguous);
   if (!has_work(output)) return output;
   const LinearGeometry linear = linear_geometry(weight, output);

@@ -84,7 +84,7 @@ def _shuffle(node: fx.Node) -> fx.Node | None:
     if nodes.packet(swapped) is not aten.transpose or {swapped.kwargs["dim0"], swapped.kwargs["dim1"]} != {1, 2}:
         return None
     grouped = nodes.first_input(swapped)
-    joined = nodes.first_input(grouped) if nodes.packet(grouped) is aten.reshape else None
+    joined: Any = nodes.first_input(grouped) if nodes.packet(grouped) is aten.reshape else None
     halves = _concatenated(joined)
     if len(halves) != 2 or nodes.shape(halves[0]) != nodes.shape(halves[1]) or nodes.shape(node) != nodes.shape(joined):
         return None
@@ -104,10 +104,10 @@ def _pool_first(pool: fx.Node) -> fx.Node | None:
     conv = nodes.first_input(pool)
     if not (_is_plain_conv(conv) and _only_feeds(conv, pool)) or conv.kwargs["activation"] != "none":
         return None
+    window: Any = pool.kwargs
     weight, stride, padding = (conv.kwargs[name] for name in ("weight", "stride", "padding"))
-    if weight.shape[2:] != (1, 1) or set(stride) != {1} or any(padding) or any(pool.kwargs["padding"]):
-        return None
-    if set(pool.kwargs["stride"]) == {1}:
+    is_pointwise = weight.shape[2:] == (1, 1) and set(stride) == {1} and not any(padding)
+    if not is_pointwise or any(window["padding"]) or set(window["stride"]) == {1}:
         return None
     pooled = nodes.add(pool, pool.target, **{**pool.kwargs, "input": conv.kwargs["input"]}, sizes=())
     moved = nodes.add(pool, conv.target, **{**conv.kwargs, "input": pooled})

@@ -96,14 +96,21 @@ class Direct {
                           .runs = runs,
                           .run_count = volume(run_extents),
                           .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
-                          .output_rows = output_rows};
+                          .output_rows = output_rows,
+                          .cold_input = !patch};
+    multiply(rows, output_rows, extents, slice, weights, to);
+  }
+
+ private:
+  // Takes the rows through each panel of the slice, or through several at once where that skips their zeros.
+  void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
+                const Weights& weights, const Destination& to) const {
     const int64_t sparse_vectors = fewest_sparse_vectors(context_, rows, panels_.vectors(slice), weights);
-    const int64_t widest = sparse_vectors <= kSparseVectors ? kSparseVectors * kernels_.lanes : panels_.widest();
-    const Scratch<typename F::Sum> sums(pixels * widest);
+    const int64_t most_panels = sparse_vectors <= kSparseVectors ? kSparseVectors / kernels_.panel_vectors : 1;
+    const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());
     const Scratch<Weight> fresh_weights(weights.scratch_size());
     for (Range taken{slice.begin, slice.begin}; taken.end < slice.end;) {
-      taken = panels_.alike({taken.end, slice.end},
-                            sparse_vectors <= kSparseVectors ? kSparseVectors / kernels_.panel_vectors : 1);
+      taken = panels_.alike({taken.end, slice.end}, most_panels);
       const bool sparse = panels_.vectors(taken) >= sparse_vectors;
       if (!sparse) taken.end = taken.begin + 1;
       const Range channels = panels_.outputs(taken);
@@ -113,7 +120,7 @@ class Direct {
         list_offsets(extents, output.strides(), output.origin(), output_rows);
       }
       GemmJob<F> job = rows;
-      job.input += panels_.group(taken.begin) * shape_.group_inputs() - inputs.begin;
+      job.input += (panels_.group(taken.begin) - panels_.group(slice.begin)) * shape_.group_inputs();
       job.weights = weights.get(taken.begin, fresh_weights);
       job.weight_stride = width * F::kUnit;
       job.columns = channels.size();
@@ -122,7 +129,7 @@ class Direct {
       job.sums_stride = width * taken.size();
       job.epilogue = output.epilogue();
       job.channel = channels.begin;
-      job.cold_input = taken.begin == slice.begin && !patch;
+      job.cold_input &= taken.begin == slice.begin;
       if (!sparse) {
         multiply_in_chunks(job, kernels_.gemm);
       } else if constexpr (std::is_same_v<F, Float32>) {
@@ -132,7 +139,6 @@ class Direct {
     }
   }
 
- private:
   // True if the box reads no padding, and the kernel can take the input as it is.
   bool reads_in_place(const Box& box) const {
     const Layout& layout = problem_.input.layout;

@@ -9,11 +9,11 @@ namespace {
 
 constexpr int64_t kStepPixels = 224;  // made at a time: enough for the weights to arrive, few enough for L2
 
+// Limits on the image between the two.
 constexpr int64_t kWidestRow = 1024;               // pixels; a step is at least one row
 constexpr int64_t kLargestWindowRows = 192 << 10;  // elements under the filter's height, which must stay in L2
-constexpr int64_t kFewestPixels =
-    128;  // of an image in a batch; with fewer, images had better share each fetch of the weights
-constexpr double kMostRowsRepeated = 0.15;
+constexpr int64_t kFewestPixels = 128;             // in a batch, whose images otherwise share each fetch of weights
+constexpr double kMostRowsRepeated = 0.15;         // the share of rows that two threads both make
 
 // Threads that share an image's rows both make those at the cut, so a small image is cut by channels.
 bool is_cut_by_channels(const Extents& image) { return image[kBatch] == 1 && volume(image) <= kStepPixels; }
@@ -92,7 +92,7 @@ bool suits_one_pass(const ConvShape& first, const ConvShape& second, int64_t thr
   const Extents between = first.outputs();
   const Window& down = second.axes[kHeight];
   const int64_t span = smaller((down.taps - 1) * down.dilation + 1, down.input);
-  if (first.groups != 1 || first.in_channels == 0 || first.out_channels == 0) return false;
+  if (first.groups != 1 || first.in_channels == 0 || first.out_channels == 0 || down.stride > span) return false;
   if (between[kWidth] > kWidestRow || span > kLargestWindowRows / between[kWidth] / first.out_channels) return false;
   if (between[kBatch] > 1 && between[kHeight] * between[kWidth] < kFewestPixels) return false;
   const int64_t cuts = (threads - 1) / between[kBatch];

@@ -6,6 +6,14 @@
 
 namespace torch_ext {
 
+// A driver's problem, and what it points to that the caller does not hold.
+template <class T>
+struct HeldProblem {
+  std::shared_ptr<PackedWeights> kept;
+  Tensor dense_bias;
+  ConvProblem<FloatFormat<T>> problem;
+};
+
 // The arguments of any float convolution, and the steps that they share.
 struct FloatCall {
   const Checks& checks;
@@ -39,22 +47,27 @@ struct FloatCall {
     return new_output(checks.op, input, sizes, input.scalar_type(), format);
   }
 
-  // Calls driver(context, problem). The residual must by now have the output's layout.
+  // The residual must by now have the output's layout.
+  template <class T>
+  HeldProblem<T> prepare(const ConvShape& shape, const ConvLayouts& layouts, T* output,
+                         std::string_view use = {}) const {
+    HeldProblem<T> held{
+        keep_weights ? packings_of(weight, use) : nullptr, given(bias) ? bias->contiguous() : Tensor(), {}};
+    held.problem = {.shape = shape,
+                    .input = {input.const_data_ptr<T>(), layouts.input},
+                    .filter = {.data = weight.const_data_ptr(), .layout = layouts.weight, .kept = held.kept.get()},
+                    .epilogue = {.output = output,
+                                 .bias = given(bias) ? held.dense_bias.template const_data_ptr<T>() : nullptr,
+                                 .residual = given(residual) ? residual->const_data_ptr<T>() : nullptr,
+                                 .activation = activation},
+                    .output = layouts.output};
+    return held;
+  }
+
   template <class T, class Driver>
   void run(Driver driver, const ConvShape& shape, const ConvLayouts& layouts, T* output,
            std::string_view use = {}) const {
-    const auto kept = keep_weights ? packings_of(weight, use) : nullptr;
-    const Tensor dense_bias = given(bias) ? bias->contiguous() : Tensor();
-    driver(aten_context(),
-           ConvProblem<FloatFormat<T>>{
-               .shape = shape,
-               .input = {input.const_data_ptr<T>(), layouts.input},
-               .filter = {.data = weight.const_data_ptr(), .layout = layouts.weight, .kept = kept.get()},
-               .epilogue = {.output = output,
-                            .bias = given(bias) ? dense_bias.const_data_ptr<T>() : nullptr,
-                            .residual = given(residual) ? residual->const_data_ptr<T>() : nullptr,
-                            .activation = activation},
-               .output = layouts.output});
+    driver(aten_context(), prepare(shape, layouts, output, use).problem);
   }
 
   Tensor convolve(const ConvOptions& options, at::MemoryFormat format) {

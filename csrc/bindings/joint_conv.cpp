@@ -15,16 +15,14 @@ Tensor fused_conv2d_pair(const Tensor& input, const Tensor& weight, const Option
                          double second_high) {
   const Checks checks("fused_conv2d_pair", input);
   FloatCall first{checks, input, weight, bias, true, std::nullopt, checks.activation(activation, low, high)};
-  const auto second_on = [&](const Tensor& source) {
-    return FloatCall{checks,
-                     source,
-                     second_weight,
-                     second_bias,
-                     true,
-                     std::nullopt,
-                     checks.activation(second_activation, second_low, second_high)};
-  };
-  const FloatCall second = second_on(input);  // for its dtype and device only
+  // Its input stands in for the first's result, which has the same dtype and device.
+  const FloatCall second{checks,
+                         input,
+                         second_weight,
+                         second_bias,
+                         true,
+                         std::nullopt,
+                         checks.activation(second_activation, second_low, second_high)};
   first.check_images({at::kFloat});
   second.check_images({at::kFloat});
   const ConvOptions options{stride, padding, dilation, groups};
@@ -35,20 +33,14 @@ Tensor fused_conv2d_pair(const Tensor& input, const Tensor& weight, const Option
   Tensor output = second.new_result(geometry.output_sizes(), second_weight.sym_size(0), kChannelsLast);
   if (!has_work(output)) return output;
 
-  const auto run_second = [&](const FloatCall& call, const Layout& source, auto driver) {
-    call.run<float>(driver, geometry.shape(), {source, layout_of(second_weight), layout_of(output)},
-                    output.mutable_data_ptr<float>());
-  };
-  bool done = false;
-  const auto run_both = [&](const Context& context, const ConvProblem<Float32>& a) {
-    run_second(second, {},
-               [&](const Context&, const ConvProblem<Float32>& b) { done = float_conv_pair(context, a, b); });
-  };
-  first.run<float>(run_both, between.shape(), {layout_of(input), layout_of(weight), {}}, nullptr);
-  if (!done) {
-    const Tensor image = first.convolve(options, kChannelsLast);
-    run_second(second_on(image), layout_of(image), float_conv<float>);
-  }
+  const Context context = aten_context();
+  const auto head = first.prepare<float>(between.shape(), {layout_of(input), layout_of(weight), {}}, nullptr);
+  auto tail = second.prepare(geometry.shape(), {{}, layout_of(second_weight), layout_of(output)},
+                             output.mutable_data_ptr<float>());
+  if (float_conv_pair(context, head.problem, tail.problem)) return output;
+  const Tensor image = first.convolve(options, kChannelsLast);
+  tail.problem.input = {image.const_data_ptr<float>(), layout_of(image)};
+  float_conv<float>(context, tail.problem);
   return output;
 }
 

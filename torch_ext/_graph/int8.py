@@ -133,7 +133,7 @@ class Int8Rewriter:
         return self.floats[node]
 
     def _output(self, node: fx.Node) -> dict[str, Any]:
-        activation = {name: node.kwargs[name] for name in ("activation", "low", "high")}
+        activation = {name: node.kwargs[name] for name in nodes.ACTIVATION_ARGUMENTS}
         return {"output_range": self._range(node).range if node in self.plan.scale_of else None, **activation}
 
     def _int8_weights(self, node: fx.Node) -> tuple[Tensor, Tensor, Tensor, Tensor]:

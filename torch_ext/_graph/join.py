@@ -12,7 +12,6 @@ from torch_ext._graph import nodes
 from torch_ext._library import ops
 
 aten = torch.ops.aten
-ACTIVATION = ("activation", "low", "high")
 LARGEST_PAIRED_GROUP = 8  # channels; larger groups do not take the depthwise kernel
 
 
@@ -64,7 +63,7 @@ def _concat(node: fx.Node) -> fx.Node | None:
         _is_plain_conv(each) and _only_feeds(each, node) for each in convs
     ):
         return None
-    activations = {tuple(conv.kwargs[name] for name in ACTIVATION) for conv in convs}
+    activations = {tuple(conv.kwargs[name] for name in nodes.ACTIVATION_ARGUMENTS) for conv in convs}
     if len(activations) > 1 or any(conv.kwargs["bias"] is None for conv in convs):
         return None
     tensors = [[conv.kwargs[name] for conv in convs] for name in ("input", "weight", "bias")]
@@ -73,9 +72,9 @@ def _concat(node: fx.Node) -> fx.Node | None:
         for name, count in (("stride", 2), ("padding", 4), ("dilation", 2)):
             windows += list(conv.kwargs[name]) * (count // len(conv.kwargs[name]))
         windows.append(conv.kwargs["groups"])
-    joined = nodes.add(node, ops.fused_conv2d_concat.default, *tensors, windows, *activations.pop())
-    joined.meta["fused"] = tuple(step for conv in convs for step in _steps(conv))
-    return joined
+    concat = nodes.add(node, ops.fused_conv2d_concat.default, *tensors, windows, *activations.pop())
+    concat.meta["fused"] = tuple(step for conv in convs for step in _steps(conv))
+    return concat
 
 
 def _shuffle(node: fx.Node) -> fx.Node | None:
@@ -84,17 +83,17 @@ def _shuffle(node: fx.Node) -> fx.Node | None:
     if nodes.packet(swapped) is not aten.transpose or {swapped.kwargs["dim0"], swapped.kwargs["dim1"]} != {1, 2}:
         return None
     grouped = nodes.first_input(swapped)
-    joined: Any = nodes.first_input(grouped) if nodes.packet(grouped) is aten.reshape else None
-    halves = _concatenated(joined)
-    if len(halves) != 2 or nodes.shape(halves[0]) != nodes.shape(halves[1]) or nodes.shape(node) != nodes.shape(joined):
+    cat: Any = nodes.first_input(grouped) if nodes.packet(grouped) is aten.reshape else None
+    halves = _concatenated(cat)
+    if len(halves) != 2 or nodes.shape(halves[0]) != nodes.shape(halves[1]) or nodes.shape(node) != nodes.shape(cat):
         return None
     batch, *others = nodes.shape(halves[0])
     if nodes.shape(grouped) != (batch, 2, *others):
         return None
     shuffled = nodes.add(node, ops.interleave_channels.default, *halves)
-    for reader in list(joined.users):  # they would keep the concatenation alive
+    for reader in list(cat.users):  # they would keep the concatenation alive
         if nodes.packet(reader) is aten.sym_size and reader.kwargs["dim"] in (0, 2, 3):
-            reader.replace_input_with(joined, halves[0])
+            reader.replace_input_with(cat, halves[0])
     shuffled.meta["fused"] = ("cat",)
     return shuffled
 

@@ -25,6 +25,7 @@ ACTIVATIONS: dict[Any, Any] = {
     aten.silu: lambda _: ("silu", 0.0, 0.0),
     aten.gelu: lambda a: ("gelu" if a["approximate"] == "none" else "gelu_tanh", 0.0, 0.0),
 }
+ACTIVATION_ARGUMENTS = ("activation", "low", "high")  # what our operators call those three
 
 
 def packet(node: Any) -> Any:

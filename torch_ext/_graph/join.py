@@ -114,15 +114,21 @@ def _pool_first(pool: fx.Node) -> fx.Node | None:
     return moved
 
 
-RULES = {ops.avg_pool2d: _pool_first, ops.fused_conv2d: _pair, ops.fused_elementwise: _concat, aten.reshape: _shuffle}
+# A shuffle spares more than a joint concatenation does, so it has the first pick.
+RULES = [
+    (aten.reshape, _shuffle),
+    (ops.avg_pool2d, _pool_first),
+    (ops.fused_conv2d, _pair),
+    (ops.fused_elementwise, _concat),
+]
 
 
 def joined(graph: fx.Graph) -> fx.Graph:
     result = fx.Graph()
     result.output(result.graph_copy(graph, {}))
-    for node in list(result.nodes):
-        rule = RULES.get(nodes.packet(node))
-        if rule is not None and (replacement := rule(node)) is not None:
-            nodes.replace(node, replacement)
-    nodes.remove_unused(result)
+    for packet, rule in RULES:
+        for node in list(result.nodes):
+            if nodes.packet(node) is packet and (replacement := rule(node)) is not None:
+                nodes.replace(node, replacement)
+        nodes.remove_unused(result)
     return result

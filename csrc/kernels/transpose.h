@@ -46,6 +46,21 @@ template <class V, bool Whole>
   }
 }
 
+// Three planes of an image become pixels. A vector's last lane is overwritten by the next pixel, so this stops
+// short of the end, and gives the number of pixels done.
+template <class T>
+[[gnu::flatten]] int64_t interleave_three(const TransposeJob job) {
+  using V = VecOf<T, 4>;
+  int64_t done = 0;
+  for (; done + 4 < job.columns; done += 4) {
+    V block[4]{};
+    unroll<3>([&](int row) { block[row] = load<V>(static_cast<const T*>(job.from) + row * job.from_stride + done); });
+    transpose(block);
+    unroll<4>([&](int pixel) { store(static_cast<T*>(job.to) + 3 * (done + pixel), block[pixel]); });
+  }
+  return done;
+}
+
 // Takes the widest square that the shorter side fills by more than half.
 template <class T, int Bytes = sizeof(T) == 1 ? 16 : kVectorBytes>
 void transpose_matrix(const TransposeJob& job) {
@@ -55,7 +70,16 @@ void transpose_matrix(const TransposeJob& job) {
   if constexpr (Bytes > 16) {
     if (2 * side <= kLanesOf<V>) return transpose_matrix<T, Bytes / 2>(job);
   }
-  transpose_squares<V, false>(job);
+  TransposeJob rest = job;
+  if constexpr (kLanesOf<V> == 4) {
+    if (job.rows == 3 && job.to_stride == 3 && job.to_rows == nullptr) {
+      const int64_t done = interleave_three<T>(job);
+      rest.from = static_cast<const T*>(job.from) + done;
+      rest.to = static_cast<T*>(job.to) + 3 * done;
+      rest.columns -= done;
+    }
+  }
+  transpose_squares<V, false>(rest);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 
+#include "base/arithmetic.h"
+
 namespace torch_ext {
 
 // Every image has four axes beside its channels. Unused ones have size 1, and the batch is an
@@ -66,6 +68,13 @@ struct ConvShape {
   Extents outputs() const { return extents_of(axes, &Window::output); }
   Extents filter() const { return extents_of(axes, &Window::taps); }
   int64_t taps() const { return volume(filter()); }
+
+  // How many input pixels each output reads that the one before it did not.
+  int64_t pixels_per_output() const {
+    int64_t pixels = 1;
+    for (const Window& window : axes) pixels *= smaller(window.stride, window.taps);
+    return pixels;
+  }
 };
 
 // Where an image's elements lie. In a filter, the batch axis counts output channels.

@@ -47,4 +47,12 @@ inline void with_activation(const Activation& activation, Run&& run) {
   }
 }
 
+// One loop serves every shape of tile, and has the registers for a smooth activation's constants.
+template <class V>
+[[gnu::flatten, gnu::noinline]] void activate_vectors(V* values, int64_t count, const Activation& activation) {
+  with_activation<Rounding::fastest, V>(activation, [&](auto activate) {
+    for (int64_t i = 0; i < count; ++i) values[i] = activate(values[i]);
+  });
+}
+
 }  // namespace torch_ext::TORCH_EXT_TARGET

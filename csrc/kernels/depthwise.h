@@ -9,9 +9,12 @@ namespace torch_ext::TORCH_EXT_TARGET {
 inline constexpr int kDepthwisePixels = 7;
 inline constexpr int kLongestTaps = 7;
 
+// How many of a vector's channels one group has: one, at most half, or all of them.
+enum class Group : uint8_t { lane, part, vector };
+
 // A filter row is taken Taps at a time, and each input is loaded once for all of those that read it.
 // Taps == 0 stands for any stride and dilation.
-template <class F, int Taps, int Stride, bool Grouped>
+template <class F, int Taps, int Stride, Group Size>
 class DepthwiseTile {
   using V = Sums<F>;
   using Input = typename F::Input;
@@ -19,42 +22,64 @@ class DepthwiseTile {
   using Pixels = Tile<V, kDepthwisePixels, 1>;
   static constexpr int kWidth = kLanesOf<V>;
   static constexpr int kWeightsPerVector = kWidth * F::kUnit;
+  static constexpr bool kGrouped = Size != Group::lane;
   // An integer multiply sums a unit: channels of the group, or else rows of the filter.
-  static constexpr int kChannelsPerStep = Grouped && F::kUnit == 4 ? 4 : 1;
-  static constexpr int kRowsPerStep = Grouped ? 1 : F::kUnit;
+  static constexpr int kChannelsPerStep = kGrouped && F::kUnit == 4 ? 4 : 1;
+  static constexpr int kRowsPerStep = kGrouped ? 1 : F::kUnit;
+  static constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
+  static constexpr int kInputs = (kDepthwisePixels - 1) * Stride + Taps;
+  static constexpr int kRim = Taps / 2;  // inputs at either end of a tile
 
  public:
   [[gnu::flatten, gnu::noinline]] static void run(const DepthwiseJob<F>& shared) {
     const DepthwiseJob<F> job = shared;
     const Window& window = job.window;
-    const int64_t row_weights = window.taps * steps(job) * kWeightsPerVector;
+    const int64_t reach = (kDepthwisePixels - 1) * window.stride + (window.taps - 1) * window.dilation;
+    const int64_t rim = window.taps == Taps ? kRim : 0;
     for (int64_t row = 0; row < job.rows; ++row) {
-      const Input* const* input_rows = job.input_rows + row * job.filter_rows;
       for (int64_t start = 0; start < window.output; start += kDepthwisePixels) {
         const int64_t x = bounded(window.output - kDepthwisePixels, 0, start);  // the last tile overlaps, to be whole
         const int64_t column = x * window.stride - window.padding;
-        int64_t offsets[kDepthwisePixels];
-        unroll<kDepthwisePixels>([&](int i) { offsets[i] = job.output_rows[row] + (x + i) * job.output_stride; });
-        const Weight* weights = job.weights;
-        for (int64_t next = 0; next < job.channels.size(); next += kWidth) {
-          const int64_t channel = smaller(next, job.channels.size() - kWidth);
-          Pixels tile;
-          tile.clear();
-          for (int64_t r = 0; r < job.filter_rows; r += kRowsPerStep, weights += row_weights) {
-            if (!F::kInteger && input_rows[r] == nullptr) continue;
-            with_constant<kRowsPerStep>(job.filter_rows - r, [&](auto count) {
-              add_rows<decltype(count)::value>(tile, job, input_rows + r, column, channel, weights);
-            });
-          }
-          finish(tile, *job.epilogue,
-                 {offsets, smaller(kDepthwisePixels, window.output - x), job.channels.begin + channel, kWidth});
-        }
+        const bool usual = column + rim >= 0 && column + reach - rim < window.input;
+        usual ? run_tiles<true>(job, row, x) : run_tiles<false>(job, row, x);
       }
     }
   }
 
  private:
-  static int64_t steps(const DepthwiseJob<F>& job) { return Grouped ? job.group_size / kChannelsPerStep : 1; }
+  // One tile for each vector of channels. In the Usual case, only the inputs of the rim can be padding.
+  template <bool Usual>
+  static void run_tiles(const DepthwiseJob<F>& job, int64_t row, int64_t x) {
+    const Window& window = job.window;
+    const int64_t row_weights = (kAnyLength ? window.taps : Taps) * steps(job) * kWeightsPerVector;
+    const Input* const* input_rows = job.input_rows + row * job.filter_rows;
+    const int64_t column = x * window.stride - window.padding;
+    int64_t offsets[kDepthwisePixels];
+    unroll<kDepthwisePixels>([&](int i) { offsets[i] = job.output_rows[row] + (x + i) * job.output_stride; });
+    const Weight* weights = job.weights;
+    for (int64_t next = 0; next < job.channels.size(); next += kWidth) {
+      const int64_t channel = smaller(next, job.channels.size() - kWidth);
+      Pixels tile;
+      tile.clear();
+      int64_t r = 0;
+      do {
+        if (F::kInteger || input_rows[r] != nullptr) [[likely]] {
+          with_constant<kRowsPerStep>(job.filter_rows - r, [&](auto count) {
+            add_rows<Usual, decltype(count)::value>(tile, job, input_rows + r, column, channel, weights);
+          });
+        }
+        weights += row_weights;
+        r += kRowsPerStep;
+      } while (r < job.filter_rows);
+      finish(tile, *job.epilogue,
+             {offsets, smaller(kDepthwisePixels, window.output - x), job.channels.begin + channel, kWidth});
+    }
+  }
+
+  static int64_t steps(const DepthwiseJob<F>& job) {
+    if constexpr (Size == Group::vector) return kWidth;
+    return kGrouped ? job.group_size / kChannelsPerStep : 1;
+  }
 
   // One unit for each lane, from the same column of Count rows.
   template <int Count>
@@ -78,7 +103,21 @@ class DepthwiseTile {
     return ((group_start >> (kChannelsPerStep / 2)) + step) * kWords + (word & (kWords - 1));
   }
 
+  // What each lane multiplies in this step, of the pixel that `pixel_in_row` points to.
   template <int Count>
+  static V operands(const DepthwiseJob<F>& job, int64_t step, auto pixel_in_row) {
+    if constexpr (Size == Group::vector) {
+      return broadcast_unit<F>(pixel_in_row(0) + step);
+    } else if constexpr (Size == Group::part) {
+      const auto units = bits_as<Ints>(load_units<Count>(pixel_in_row));
+      const Ints words = group_words(static_cast<int32_t>(job.group_size), static_cast<int32_t>(step));
+      return bits_as<V>(kChannelsPerStep == 1 ? permute_within_halves(units, words) : permute(units, words));
+    } else {
+      return load_units<Count>(pixel_in_row);
+    }
+  }
+
+  template <bool Usual, int Count>
   static void add_rows(Pixels& tile, const DepthwiseJob<F>& job, const Input* const* rows, int64_t column,
                        int64_t channel, const Weight* weights) {
     // A row of padding is the padding pixel at stride 0.
@@ -90,64 +129,66 @@ class DepthwiseTile {
       starts[r] = is_padding ? padding : rows[r] + channel;
       strides[r] = is_padding ? 0 : job.pixel_stride;
     });
-    const auto inside = [&](int64_t x) { return load_units<Count>([&](int r) { return starts[r] + x * strides[r]; }); };
-    const int64_t reach = (kDepthwisePixels - 1) * job.window.stride + (job.window.taps - 1) * job.window.dilation;
-    if (column >= 0 && column + reach < job.window.input) return add_taps(tile, job, weights, column, inside);
-    const V outside = F::kInteger ? load_units<Count>([&](int) { return padding; }) : V{};
-    add_taps(tile, job, weights, column, [&](int64_t x) {
-      return __builtin_expect(static_cast<uint64_t>(x) < static_cast<uint64_t>(job.window.input), 1) ? inside(x)
-                                                                                                     : outside;
-    });
+    for (int64_t step = 0; step < steps(job); ++step) {
+      const V outside = F::kInteger ? operands<Count>(job, step, [&](int) { return padding; }) : V{};
+      add_taps(tile, job, weights + step * kWeightsPerVector, [&](int64_t i, bool on_rim) {
+        const int64_t x = column + i;
+        if ((on_rim || !Usual) && static_cast<uint64_t>(x) >= static_cast<uint64_t>(job.window.input)) [[unlikely]]
+          return outside;
+        return operands<Count>(job, step, [&](int r) { return starts[r] + x * strides[r]; });
+      });
+    }
   }
 
-  static void add_taps(Pixels& tile, const DepthwiseJob<F>& job, const Weight* weights, int64_t column, auto units_at) {
-    constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
+  static void add_taps(Pixels& tile, const DepthwiseJob<F>& job, const Weight* weights, auto input) {
     const int64_t tap_stride = steps(job) * kWeightsPerVector;
-    for (int64_t step = 0; step < steps(job); ++step, weights += kWeightsPerVector) {
-      const Ints words = group_words(static_cast<int32_t>(job.group_size), static_cast<int32_t>(step));
-      const auto input = [&](int64_t i) {
-        const V units = units_at(column + i);
-        return Grouped ? bits_as<V>(permute(bits_as<Ints>(units), words)) : units;
-      };
-      int64_t done = 0;
-      if constexpr (Taps != 0) {
-        do {
-          V taps[Taps];
-          unroll<Taps>([&](int tap) { taps[tap] = load<V>(weights + (done + tap) * tap_stride); });
-          unroll<(kDepthwisePixels - 1) * Stride + Taps>([&](int i) {
-            const V x = in_register(input(done + i));
-            tile.each([&](V& sum, int pixel, int) {
-              const int tap = i - pixel * Stride;
-              if (tap >= 0 && tap < Taps) sum = accumulate<F>(sum, x, taps[tap]);
-            });
+    int64_t done = 0;
+    if constexpr (Taps != 0) {
+      do {
+        V taps[Taps];
+        unroll<Taps>([&](int tap) { taps[tap] = load<V>(weights + (done + tap) * tap_stride); });
+        unroll<kInputs>([&](int i) {
+          const V x = in_register(input(done + i, i < kRim || i >= kInputs - kRim));
+          tile.each([&](V& sum, int pixel, int) {
+            const int tap = i - pixel * Stride;
+            if (tap >= 0 && tap < Taps) sum = accumulate<F>(sum, x, taps[tap]);
           });
-          done += Taps;
-        } while (kAnyLength && done + Taps <= job.window.taps);
-      }
-      for (; kAnyLength && done < job.window.taps; ++done) {
-        const V weight = load<V>(weights + done * tap_stride);
-        tile.each([&](V& sum, int pixel, int) {
-          sum = accumulate<F>(sum, input(pixel * job.window.stride + done * job.window.dilation), weight);
         });
-      }
+        done += Taps;
+      } while (kAnyLength && done + Taps <= job.window.taps);
+    }
+    for (; kAnyLength && done < job.window.taps; ++done) {
+      const V weight = load<V>(weights + done * tap_stride);
+      tile.each([&](V& sum, int pixel, int) {
+        sum = accumulate<F>(sum, input(pixel * job.window.stride + done * job.window.dilation, false), weight);
+      });
     }
   }
 };
 
+inline bool has_shape(const Window& window, int taps, int stride) {
+  return smaller(window.taps, kLongestTaps) == taps && window.stride == stride && window.dilation == 1;
+}
+
+template <class F, Group Size>
+void depthwise_by_window(const DepthwiseJob<F>& job) {
+  if (has_shape(job.window, 3, 1)) return DepthwiseTile<F, 3, 1, Size>::run(job);
+  if (has_shape(job.window, 3, 2)) return DepthwiseTile<F, 3, 2, Size>::run(job);
+  if constexpr (Size == Group::lane) {
+    if (has_shape(job.window, 5, 1)) return DepthwiseTile<F, 5, 1, Size>::run(job);
+    if (has_shape(job.window, 5, 2)) return DepthwiseTile<F, 5, 2, Size>::run(job);
+    if (has_shape(job.window, kLongestTaps, 1)) return DepthwiseTile<F, kLongestTaps, 1, Size>::run(job);
+  }
+  DepthwiseTile<F, 0, 0, Size>::run(job);
+}
+
 template <class F>
 void depthwise(const DepthwiseJob<F>& job) {
-  const auto is = [&](int taps, int stride) {
-    return smaller(job.window.taps, kLongestTaps) == taps && job.window.stride == stride && job.window.dilation == 1;
-  };
-  if (job.group_size > 1) {
-    return is(3, 1) ? DepthwiseTile<F, 3, 1, true>::run(job) : DepthwiseTile<F, 0, 0, true>::run(job);
+  if (job.group_size == 1) return depthwise_by_window<F, Group::lane>(job);
+  if constexpr (!F::kInteger) {
+    if (job.group_size == kLanes<typename F::Sum>) return depthwise_by_window<F, Group::vector>(job);
   }
-  if (is(3, 1)) return DepthwiseTile<F, 3, 1, false>::run(job);
-  if (is(3, 2)) return DepthwiseTile<F, 3, 2, false>::run(job);
-  if (is(5, 1)) return DepthwiseTile<F, 5, 1, false>::run(job);
-  if (is(5, 2)) return DepthwiseTile<F, 5, 2, false>::run(job);
-  if (is(kLongestTaps, 1)) return DepthwiseTile<F, kLongestTaps, 1, false>::run(job);
-  DepthwiseTile<F, 0, 0, false>::run(job);
+  depthwise_by_window<F, Group::part>(job);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

@@ -103,8 +103,7 @@ template <class T>
 
 template <class T>
 inline bool fits_registers(const FloatEpilogue<T>& e) {
-  return e.scale == nullptr && e.residual_scale == 1 &&
-         (e.activation.kind <= ActivationKind::clamp || e.activation.kind == ActivationKind::hardswish);
+  return e.scale == nullptr && e.residual_scale == 1;
 }
 
 inline bool fits_registers(const QuantEpilogue& e) {
@@ -137,6 +136,11 @@ inline void finish_in_registers(Tile<Vec<T>, Rows, Cols>& tile, const FloatEpilo
     tile.each([&](V& y, int, int) { y = clamp(y, T(e.activation.low), T(e.activation.high)); });
   } else if (e.activation.kind == ActivationKind::hardswish) {
     tile.each([&](V& y, int, int) { y *= hardsigmoid(y); });
+  } else if (e.activation.kind != ActivationKind::none) [[unlikely]] {
+    V spilled[Rows * Cols];
+    tile.each([&](V& y, int row, int col) { spilled[row * Cols + col] = y; });
+    activate_vectors(spilled, Rows * Cols, e.activation);
+    tile.each([&](V& y, int row, int col) { y = spilled[row * Cols + col]; });
   }
   T* const output = e.output + channel;
   unroll<Rows>([&](int row) {

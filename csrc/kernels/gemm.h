@@ -11,6 +11,12 @@ inline constexpr int kPanelVectors = kRegisters / 8;
 // Narrower tiles are taller, to hide the multiply's latency. Eight row pointers fill the scalar registers.
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
+// With 16 registers, counting is a fifth of a step's instructions. That shows where two threads share a core's
+// decoder, as the virtual cores of a cloud do. Only the common tiles pay for the longer code.
+constexpr int unrolled_steps(int rows, int vectors) {
+  return kRegisters == 16 && rows + 2 > tile_rows(vectors) ? 4 : 1;
+}
+
 struct Prefetch {
   uintptr_t address;  // an integer, as it may pass the end of the weights
   int64_t step;
@@ -26,44 +32,69 @@ inline void prefetch_rows(const GemmJob<F>& job, Range rows) {
   }
 }
 
+// Adds the product of Rows rows, from `first_row` on, to the tile.
 template <class F, int Rows, int Cols>
-[[gnu::flatten, gnu::noinline]] void gemm_tile(const GemmJob<F>& job, int64_t first_row, Prefetch& upcoming) {
+inline void accumulate_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first_row, Prefetch& next) {
   using V = Sums<F>;
-  constexpr int kWidth = kLanesOf<V>;
+  constexpr int kVectorWeights = kLanesOf<V> * F::kUnit;
   const typename F::Operand* rows[Rows];
-  unroll<Rows>([&](auto row) { rows[row] = job.input + job.input_rows[first_row + row]; });
+  unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first_row + row]; });
+  const auto step = [&](int64_t k, const typename F::Weight* weights) {
+    V panel_row[Cols];
+    unroll<Cols>([&](int col) { panel_row[col] = load<V>(weights + col * kVectorWeights); });
+    unroll<Rows>([&](int row) {
+      const V x = broadcast_unit<F>(rows[row] + k);
+      unroll<Cols>([&](int col) { tile.at[row][col] = accumulate<F>(tile.at[row][col], x, panel_row[col]); });
+    });
+  };
 
-  if (job.cold_input) prefetch_rows(job, {first_row + Rows, smaller(job.rows, first_row + int64_t{2} * Rows)});
-
-  Tile<V, Rows, Cols> tile;
-  tile.clear();
+  // The unrolled loop needs packed weights, and fetches a line at every other step.
+  constexpr int kSteps = unrolled_steps(Rows, Cols);
+  const bool unrolled = kSteps > 1 && job.weight_stride == Cols * kVectorWeights && 2 * next.step <= 64;
+  const int64_t unrolled_length = unrolled ? job.run_length & -(kSteps * F::kUnit) : 0;
   const typename F::Weight* weights = job.weights;
-  Prefetch next = upcoming;
   const int64_t* run = job.runs;
   do {
     int64_t k = *run;
-    const int64_t end = k + job.run_length;
-    do {
-      V panel_row[Cols];
-      unroll<Cols>([&](auto col) { panel_row[col] = load<V>(weights + col * kWidth * F::kUnit); });
-      prefetch<Fetch::far>(bits_as<const void*>(next.address));
-      unroll<Rows>([&](auto row) {
-        const V x = broadcast_unit<F>(rows[row] + k);
-        unroll<Cols>([&](auto col) { tile.at[row][col] = accumulate<F>(tile.at[row][col], x, panel_row[col]); });
+    for (const int64_t end = k + unrolled_length; k != end; k += kSteps * F::kUnit) {
+      unroll<kSteps>([&](int i) {
+        if (i % 2 == 0) prefetch<Fetch::far>(bits_as<const void*>(next.address), i * next.step);
+        step(k + i * F::kUnit, weights + i * Cols * kVectorWeights);
       });
+      weights += kSteps * Cols * kVectorWeights;
+      next.address += kSteps * next.step;
+    }
+    for (const int64_t end = *run + job.run_length; k != end; k += F::kUnit) {
+      prefetch<Fetch::far>(bits_as<const void*>(next.address));
+      step(k, weights);
       weights += job.weight_stride;
       next.address += next.step;
-      k += F::kUnit;
-    } while (k != end);
+    }
   } while (++run != job.runs + job.run_count);
-  upcoming.address = next.address;
+}
 
-  const auto sums_at = [sums = job.sums, stride = job.sums_stride, first_row](int row, int col) {
-    return sums + (first_row + row) * stride + col * kWidth;
-  };
-  if (job.add_sums) tile.each([&](V& sum, auto row, auto col) { sum += load<V>(sums_at(row, col)); });
-  if (job.epilogue == nullptr) return tile.each([&](V& sum, auto row, auto col) { store(sums_at(row, col), sum); });
-  finish(tile, *job.epilogue, {job.output_rows + first_row, Rows, job.channel, job.columns});
+// Takes `rows` through tiles of one shape.
+template <class F, int Rows, int Cols>
+[[gnu::flatten, gnu::noinline]] void gemm_tiles(const GemmJob<F>& job, Range rows, Prefetch& upcoming) {
+  using V = Sums<F>;
+  Prefetch next = upcoming;
+  for (int64_t first = rows.begin; first < rows.end; first += Rows) {
+    if (job.cold_input) prefetch_rows(job, {first + Rows, smaller(job.rows, first + int64_t{2} * Rows)});
+    Tile<V, Rows, Cols> tile;
+    tile.clear();
+    accumulate_rows(tile, job, first, next);
+
+    const auto sums_at = [sums = job.sums, stride = job.sums_stride, first](int row, int col) {
+      return sums + (first + row) * stride + col * kLanesOf<V>;
+    };
+    if (job.add_sums) tile.each([&](V& sum, int row, int col) { sum += load<V>(sums_at(row, col)); });
+    if (job.epilogue == nullptr) {
+      tile.each([&](V& sum, int row, int col) { store(sums_at(row, col), sum); });
+    } else {
+      finish(tile, *job.epilogue, {job.output_rows + first, Rows, job.channel, job.columns});
+    }
+  }
+  upcoming = next;
 }
 
 template <class F>
@@ -74,17 +105,18 @@ void gemm(const GemmJob<F>& job) {
     // Tiles of nearly equal height: a last tile of one row would wait on every multiply.
     const int64_t tiles = ceil_div(job.rows, kRows);
     const int64_t height = job.rows / tiles;
-    const int64_t taller = job.rows % tiles;
+    const int64_t taller_rows = job.rows % tiles * (height + 1);
     // The tiles share the fetching of the next weights, a cache line per step at most.
     Prefetch upcoming{bits_as<uintptr_t>(job.weights), 0};
     if (job.upcoming != nullptr) {
       upcoming = {bits_as<uintptr_t>(job.upcoming), smaller(64, ceil_div(kCols * kVectorBytes, tiles))};
     }
-    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-      const int64_t rows = height + (tile < taller ? 1 : 0);
-      with_constant<kRows>(rows, [&](auto count) { gemm_tile<F, decltype(count)::value, kCols>(job, row, upcoming); });
-      row += rows;
-    }
+    const auto run = [&](int64_t tile_height, Range rows) {
+      with_constant<kRows>(tile_height,
+                           [&](auto count) { gemm_tiles<F, decltype(count)::value, kCols>(job, rows, upcoming); });
+    };
+    if (taller_rows > 0) run(height + 1, {0, taller_rows});
+    run(height, {taller_rows, job.rows});
   });
 }
 

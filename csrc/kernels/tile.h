@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/formats.h"
-#include "simd/vector.h"
+#include "simd/math.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
@@ -37,7 +37,7 @@ inline Sums<F> accumulate(Sums<F> sum, Sums<F> operands, Sums<F> weights) {
   } else if constexpr (F::kUnit == 2) {
     return dot_pairs(sum, operands, weights);
   } else {
-    return fma(operands, weights, sum);
+    return add_product(sum, operands, weights);
   }
 }
 

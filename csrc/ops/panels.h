@@ -13,19 +13,22 @@ class Panels {
       : columns_(columns),
         lanes_(kernels.lanes),
         vectors_(ceil_div(columns, lanes_)),
-        count_(ceil_div(vectors_, kernels.panel_vectors)) {}
+        count_(ceil_div(vectors_, kernels.panel_vectors)),
+        narrow_(vectors_ / larger(count_, 1)),
+        wide_panels_(vectors_ - narrow_ * count_) {}
 
   int64_t count() const { return count_; }
   int64_t padded_columns() const { return vectors_ * lanes_; }
-  int64_t widest() const { return ceil_div(vectors_, count_) * lanes_; }
-  int64_t width(int64_t panel) const { return even_part(vectors_, count_, panel).size() * lanes_; }
+  int64_t widest() const { return width(0); }
+  int64_t width(int64_t panel) const { return (narrow_ + (panel < wide_panels_ ? 1 : 0)) * lanes_; }
   Range columns(int64_t panel) const {
-    const Range vectors = even_part(vectors_, count_, panel);
-    return {vectors.begin * lanes_, smaller(columns_, vectors.end * lanes_)};
+    const int64_t begin = (panel * narrow_ + smaller(panel, wide_panels_)) * lanes_;
+    return {begin, smaller(columns_, begin + width(panel))};
   }
 
  private:
   int64_t columns_, lanes_, vectors_, count_;
+  int64_t narrow_, wide_panels_;  // the first panels have one vector more than `narrow_`
 };
 
 // Units of depth that are summed at a time. It keeps a chunk of weights near the core while all rows

@@ -31,6 +31,13 @@ inline V load_first(const void* from, int64_t count) {
   }
 }
 
+template <class V>
+  requires(sizeof(V) == kVectorBytes)
+inline V in_register(V value) {
+  __asm__("" : "+v"(value));
+  return value;
+}
+
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 inline VecOf<float, 4> fma(VecOf<float, 4> a, VecOf<float, 4> b, VecOf<float, 4> c) { return _mm_fmadd_ps(a, b, c); }
@@ -54,6 +61,14 @@ inline LaneBytes narrow(Ints value) {
 }
 
 // Assembly, because GCC copies and spills the accumulators of the equivalent intrinsics.
+inline Floats add_product(Floats sum, Floats a, Floats b) {
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+inline Doubles add_product(Doubles sum, Doubles a, Doubles b) {
+  __asm__("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 #ifdef __AVXVNNI__
 inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
   __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -73,6 +88,10 @@ inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
 
 inline Ints permute(Ints value, Ints indices) {
   return bits_as<Ints>(_mm256_permutevar8x32_epi32(raw(value), raw(indices)));
+}
+
+inline Ints permute_within_halves(Ints value, Ints indices) {
+  return bits_as<Ints>(_mm256_permutevar_ps(bits_as<__m256>(value), raw(indices)));
 }
 
 inline bool any(Ints mask) { return _mm256_testz_si256(raw(mask), raw(mask)) == 0; }

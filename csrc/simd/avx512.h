@@ -54,6 +54,13 @@ inline void store_first(void* to, V value, int64_t count) {
   }
 }
 
+template <class V>
+  requires(sizeof(V) == kVectorBytes)
+inline V in_register(V value) {
+  __asm__("" : "+v"(value));
+  return value;
+}
+
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 inline VecOf<float, 8> fma(VecOf<float, 8> a, VecOf<float, 8> b, VecOf<float, 8> c) { return _mm256_fmadd_ps(a, b, c); }

@@ -17,6 +17,12 @@ inline V multiply_add(V a, V b, V c) {
   }
 }
 
+// For a running sum. An ISA with few registers overloads it, to keep the sum in its own.
+template <class V>
+inline V add_product(V sum, V a, V b) {
+  return fma(a, b, sum);
+}
+
 // NaN stays NaN.
 template <class V>
 inline V clamp(V x, Element<V> low, Element<V> high) {
@@ -55,18 +61,17 @@ struct FloatBits<double> {
 
 constexpr double inverse_factorial(int n) { return n <= 1 ? 1 : inverse_factorial(n - 1) / n; }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2, where a short Taylor series is exact to rounding.
+// e^x = 2^n e^r with |r| <= ln(2) / 2.
 template <class V>
 struct ExpParts {
-  V mantissa;
+  V rest;  // r, or e^r
   Vec<typename FloatBits<Element<V>>::Integer> exponent;
 };
 
 template <Rounding R, class V>
-inline ExpParts<V> exp_parts(V x) {
+inline ExpParts<V> reduced_argument(V x) {
   using T = Element<V>;
   using Whole = decltype(ExpParts<V>::exponent);
-  constexpr int kDegree = sizeof(T) == 4 ? 6 : 12;
   constexpr long double kLn2 = 0.693147180559945309417232121458L;
   // Its trailing zeros make n * kLn2High exact without FMA.
   constexpr T kLn2High = sizeof(T) == 4 ? 0x1.63p-1 : 0x1.62e42fep-1;
@@ -74,12 +79,21 @@ inline ExpParts<V> exp_parts(V x) {
   const V shifted = multiply_add<R>(x, splat<V>(T(1 / kLn2)), rounder);
   const V n = shifted - rounder;
   const V r = multiply_add<R>(n, splat<V>(T(kLn2High - kLn2)), multiply_add<R>(n, splat<V>(-kLn2High), x));
+  return {r, bits_as<Whole>(shifted) - bits_as<Whole>(rounder)};
+}
+
+// For so small an r, a short Taylor series is exact to rounding.
+template <Rounding R, class V>
+inline ExpParts<V> exp_parts(V x) {
+  using T = Element<V>;
+  constexpr int kDegree = sizeof(T) == 4 ? 6 : 12;
+  const ExpParts<V> reduced = reduced_argument<R>(x);
   V series = splat<V>(T(inverse_factorial(kDegree)));
   each_constant<kDegree>([&](auto i) {
     constexpr T kTerm = inverse_factorial(kDegree - 1 - decltype(i)::value);
-    series = multiply_add<R>(series, r, splat<V>(kTerm));
+    series = multiply_add<R>(series, reduced.rest, splat<V>(kTerm));
   });
-  return {series, bits_as<Whole>(shifted) - bits_as<Whole>(rounder)};
+  return {series, reduced.exponent};
 }
 
 template <class V, class Whole>
@@ -137,7 +151,16 @@ inline Floats bounded_exp(Floats x) {
 
 template <Rounding R>
 inline Floats sigmoid(Floats x) {
-  return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
+  if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
+    return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
+  } else {
+    // Latency binds here. The Pade form e^r = p / q, good to 1e-8, has a short chain and shares the division.
+    const auto [r, n] = reduced_argument<R>(clamp(x, -60.0F, 60.0F));
+    const Floats even = fma(r * r, splat<Floats>(1.0F / 10), splat<Floats>(1.0F));
+    const Floats odd = fma(r * r, splat<Floats>(1.0F / 120), splat<Floats>(0.5F));
+    const Floats p = fma(r, odd, even) * power_of_two<Floats>(n);
+    return x < -60.0F ? Floats{} : p / (p + fma(-r, odd, even));
+  }
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).

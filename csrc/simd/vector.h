@@ -85,12 +85,9 @@ inline void store(void* to, V value) {
   static_cast<Unaligned<V>*>(to)->value = value;
 }
 
-// Keeps GCC from loading a value again in each instruction that uses it.
+// Keeps GCC from loading a value again in each instruction that uses it, where instructions can.
 template <class V>
 inline V in_register(V value) {
-#if defined(__AVX2__) && !defined(TORCH_EXT_GENERIC_BYTES)
-  __asm__("" : "+v"(value));
-#endif
   return value;
 }
 
@@ -178,6 +175,12 @@ inline V permute(V value, V indices) {
   V result{};
   unroll<kLanesOf<V>>([&](auto lane) { result[lane] = value[indices[lane]]; });
   return result;
+}
+
+// The same, where no lane leaves its half of the vector.
+template <std::same_as<Ints> V>
+inline V permute_within_halves(V value, V indices) {
+  return permute(value, indices);
 }
 
 template <std::same_as<Ints> V>

@@ -42,10 +42,13 @@ Blocks::Blocks(const BlockRequest& request, int64_t threads)
   Blocks sliced = natural;
   sliced.slices_ = smaller(columns_, round_up(natural.slices_, threads));
   consider(sliced, request.heavy_weights ? 0 : kSharingPenalty);
+  const int64_t wanted = smaller(request.wanted_tasks, kPlentyOfTasks * threads);
+  while (2 * tasks() <= wanted && columns_ % (2 * slices_ * pieces_ * request.column_step) == 0) pieces_ *= 2;
 }
 
 Box Blocks::box(int64_t task) const {
   Box box;
+  task /= pieces_;
   for (const int axis : {kWidth, kHeight, kDepth, kBatch}) {
     if (parts_[axis] == 1) {
       box[axis] = {0, extents_[axis]};

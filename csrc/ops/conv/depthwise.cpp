@@ -24,8 +24,8 @@ BlockRequest block_request(const ConvProblem<F>& problem, int64_t lanes) {
   // Transposing a few planes at a time reads each of them as one long stream.
   const bool planes = problem.input.layout.channel_stride != 1;
   request.slices = planes ? bounded(shape.in_channels / kStagedChannels, 1, request.columns) : 1;
-  int64_t pixel_bytes = ceil_div(shape.in_channels, request.slices) * sizeof(typename F::Input);
-  for (const Window& window : shape.axes) pixel_bytes *= smaller(window.stride, window.taps);
+  const int64_t pixel_bytes =
+      ceil_div(shape.in_channels, request.slices) * int64_t{sizeof(typename F::Input)} * shape.pixels_per_output();
   request.rows = shape.axes[kHeight].taps;
   request.size = larger(kStagedBytes / pixel_bytes, request.rows * 2 * shape.axes[kWidth].taps);
   return request;

@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kPatchBytes = 192 << 10;  // of input for one box; it shares L2 with a chunk of weights
 constexpr int64_t kFewestPixels = 64;       // in a box; with fewer, weights cannot arrive from L3 in time
 constexpr int64_t kMostPixels = 256;        // keeps the tables of rows in L1
+constexpr double kTaskWork = 400'000;       // vector multiplies; helping with less only moves data between cores
 
 // A 1x1 filter does not care where rows end, so rows that adjoin become one, and boxes can be cut anywhere.
 template <class Problem>
@@ -29,8 +30,7 @@ Problem with_rows_joined(Problem problem) {
 }
 
 BlockRequest block_request(const ConvShape& shape, int64_t operand_bytes, int64_t panels) {
-  int64_t pixel_bytes = shape.in_channels * operand_bytes;
-  for (const Window& window : shape.axes) pixel_bytes *= smaller(window.stride, window.taps);
+  const int64_t pixel_bytes = shape.in_channels * operand_bytes * shape.pixels_per_output();
   const Extents outputs = shape.outputs();
   const bool heavy = shape.group_outputs() * shape.taps() > volume(outputs);
   return {.extents = outputs,
@@ -50,8 +50,12 @@ void direct_conv(const Context& context, const ConvProblem<F>& given) {
   const ConvProblem<F> problem = with_rows_joined(given);
   const Direct<F> direct(context, problem);
   const Threads threads = context.threads.worth(direct.work());
-  const Blocks blocks(block_request(problem.shape, sizeof(typename F::Operand), direct.panels().count()),
-                      threads.count);
+  BlockRequest request = block_request(problem.shape, sizeof(typename F::Operand), direct.panels().count());
+  if (direct.reads_in_place(box_of(request.extents))) {  // a patch would be copied again for each task
+    request.wanted_tasks = static_cast<int64_t>(std::min(direct.work() / kTaskWork, double{INT32_MAX}));
+    request.column_step = direct.most_sparse_panels();
+  }
+  const Blocks blocks(request, threads.count);
   const auto weights = direct.weights(blocks.boxes() <= smaller(threads.count, kPrivatePackings));
   threads.share(blocks.tasks(), [&](int64_t task) {
     const Box box = blocks.box(task);

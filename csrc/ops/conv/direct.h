@@ -48,6 +48,7 @@ class Direct {
         depth_(packed_depth<F>(shape_, run_taps_)) {}
 
   const FilterPanels& panels() const { return panels_; }
+  int64_t most_sparse_panels() const { return kSparseVectors / kernels_.panel_vectors; }
 
   // In vector multiplies.
   double work() const {
@@ -59,6 +60,21 @@ class Direct {
   Weights weights(bool used_once) const {
     return {context_,  problem_.filter, {&kernels_.gemm, shape_.groups, run_taps_}, panels_, depth_,
             used_once, Pack{*this}};
+  }
+
+  // True if the box reads no padding, and the kernel can take the input as it is.
+  bool reads_in_place(const Box& box) const {
+    const Layout& layout = problem_.input.layout;
+    if (!std::is_same_v<Operand, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
+      return false;
+    if (run_taps_ > 1 && layout.strides[kWidth] != shape_.in_channels) return false;
+    if (run_taps_ * shape_.group_inputs() % F::kUnit != 0) return false;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Window& w = shape_.axes[axis];
+      if (box[axis].begin * w.stride < w.padding) return false;
+      if ((box[axis].end - 1) * w.stride + (w.taps - 1) * w.dilation - w.padding >= w.input) return false;
+    }
+    return true;
   }
 
   void compute(const Box& box, Range slice, const Weights& weights, const Destination& to) const {
@@ -106,7 +122,7 @@ class Direct {
   void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
                 const Weights& weights, const Destination& to) const {
     const int64_t sparse_vectors = fewest_sparse_vectors(context_, rows, panels_.vectors(slice), weights);
-    const int64_t most_panels = sparse_vectors <= kSparseVectors ? kSparseVectors / kernels_.panel_vectors : 1;
+    const int64_t most_panels = sparse_vectors <= kSparseVectors ? most_sparse_panels() : 1;
     const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());
     const Scratch<Weight> fresh_weights(weights.scratch_size());
     for (Range taken{slice.begin, slice.begin}; taken.end < slice.end;) {
@@ -137,21 +153,6 @@ class Direct {
       }
       output.flush(context_);
     }
-  }
-
-  // True if the box reads no padding, and the kernel can take the input as it is.
-  bool reads_in_place(const Box& box) const {
-    const Layout& layout = problem_.input.layout;
-    if (!std::is_same_v<Operand, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
-      return false;
-    if (run_taps_ > 1 && layout.strides[kWidth] != shape_.in_channels) return false;
-    if (run_taps_ * shape_.group_inputs() % F::kUnit != 0) return false;
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const Window& w = shape_.axes[axis];
-      if (box[axis].begin * w.stride < w.padding) return false;
-      if ((box[axis].end - 1) * w.stride + (w.taps - 1) * w.dilation - w.padding >= w.input) return false;
-    }
-    return true;
   }
 
   const Context& context_;

@@ -21,15 +21,15 @@ class FilterPanels {
   int64_t count() const { return groups_ * panels_.count(); }
   int64_t widest() const { return panels_.widest(); }
   int64_t padded_columns() const { return groups_ * panels_.padded_columns(); }
-  int64_t group(int64_t panel) const { return panel / panels_.count(); }
+  int64_t group(int64_t panel) const { return groups_ == 1 ? 0 : panel / panels_.count(); }
 
   FilterColumns columns(int64_t panel) const {
-    const Range columns = panels_.columns(panel % panels_.count());
+    const Range columns = panels_.columns(within_group(panel));
     const int64_t first = group(panel) * group_outputs_;
-    return {{first + columns.begin, first + columns.end}, panels_.width(panel % panels_.count())};
+    return {{first + columns.begin, first + columns.end}, panels_.width(within_group(panel))};
   }
   int64_t padded_begin(int64_t panel) const {
-    return group(panel) * panels_.padded_columns() + panels_.columns(panel % panels_.count()).begin;
+    return group(panel) * panels_.padded_columns() + panels_.columns(within_group(panel)).begin;
   }
 
   // The channels that a slice of panels reads and writes.
@@ -53,6 +53,8 @@ class FilterPanels {
   }
 
  private:
+  int64_t within_group(int64_t panel) const { return panel - group(panel) * panels_.count(); }
+
   Panels panels_;
   int64_t groups_, group_inputs_, group_outputs_, lanes_;
 };
@@ -67,8 +69,7 @@ class PanelWeights {
  public:
   PanelWeights(const Context& context, const Filter& filter, const PackingKey& key, const FilterPanels& panels,
                int64_t depth, bool used_once, Pack pack)
-      : panels_(panels), depth_(depth), pack_(pack), kept_(filter.kept), key_(key) {
-    key_.part = filter.part;
+      : panels_(panels), depth_(depth), pack_(pack), filter_(filter), key_(key) {
     if (used_once && filter.kept == nullptr) return;
     packed_ =
         packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth), panels.count(),
@@ -91,8 +92,8 @@ class PanelWeights {
 
   // True if the weights are kept, and none is a NaN or an infinity. They are searched once.
   bool known_finite() const {
-    if (kept_ == nullptr) return false;
-    const Buffer answer = kept_->get({&kFiniteKey, key_.groups, key_.run_taps, key_.part}, 0, [&] {
+    if (filter_.kept == nullptr) return false;
+    const Buffer answer = filter_.kept->get({&kFiniteKey, key_.groups, key_.run_taps, filter_.part}, 0, [&] {
       const auto* first = static_cast<const Weight*>(packed_.get());
       return std::make_shared<bool>(std::all_of(first, first + panels_.padded_columns() * depth_,
                                                 [](Weight weight) { return std::isfinite(weight); }));
@@ -108,7 +109,7 @@ class PanelWeights {
   const FilterPanels& panels_;
   int64_t depth_;
   Pack pack_;
-  PackedWeights* kept_;
+  const Filter& filter_;
   PackingKey key_;
   Buffer packed_;
 };

@@ -11,9 +11,10 @@ namespace {
 constexpr double kCopyCost = 3;
 constexpr double kTransposeCost = 7;
 constexpr double kFinishCost = 4;
-constexpr double kPartialFinishCost = 3;  // more, where channels do not fill the vector
-constexpr double kTransformCost = 5;      // for each point of a Winograd tile, in or out
-constexpr double kStreamCost = 10;        // a weight that comes from beyond L2
+constexpr double kPartialFinishCost = 3;     // more, where channels do not fill the vector
+constexpr double kTransformCost = 5;         // for each point of a Winograd tile, in or out
+constexpr double kStreamCost = 10;           // a weight that comes from beyond L2
+constexpr double kSpilledTransformCost = 9;  // of a float point, where a target has only 16 registers
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
@@ -64,12 +65,16 @@ double depthwise_cost(const PlanRequest& request, const Work& work) {
   const int64_t size = shape.group_inputs();
   const int64_t step = request.unit == 4 && size > 1 ? 4 : 1;
   if (shape.in_channels != shape.out_channels || shape.in_channels < request.lanes) return kImpossible;
-  if (request.lanes % size != 0 || size % step != 0 || (size == request.lanes && size > 1)) return kImpossible;
+  if (request.lanes % size != 0 || size % step != 0 || (size == request.lanes && request.unit > 1)) return kImpossible;
   const double steps = work.taps * static_cast<double>(size) / static_cast<double>(step);
   const double rows_share =
       (1 + 1 / static_cast<double>(request.unit)) / 2;  // an integer multiply takes several filter rows
+  // The usual grouped filter loads each input once for three taps, and a whole vector's group needs no shuffle.
+  const Window& across = shape.axes[kWidth];
+  const bool shares_loads = across.taps == 3 && across.stride <= 2 && across.dilation == 1;
+  const double grouped_step = (shares_loads ? 1 : 1.5) + (size < request.lanes ? 0.25 : 0);
   return work.pixels * std::ceil(work.groups * work.inputs / work.lanes) *
-         (steps * (size > 1 ? 1.25 : rows_share) + kFinishCost);
+         (steps * (size > 1 ? grouped_step : rows_share) + kFinishCost);
 }
 
 double planar_cost(const PlanRequest& request, const Work& work) {
@@ -109,10 +114,12 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double weights = work.groups * points * pieces * work.units * work.vectors;
   const double input_vectors = std::ceil(work.groups * work.units / work.lanes);
   const double refetch = weights * work.lanes > kCachedWeights ? (phases - 1) * weights * kStreamCost / 4 : 0;
-  const double calls = work.groups * phases * points * std::ceil(work.vectors / 4);
+  const double calls =
+      work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
+  const double transform = request.unit == 1 && request.panel_vectors < 4 ? kSpilledTransformCost : kTransformCost;
   return product_cost(request, work, tiles, weights) + refetch + calls * kCallCost +
-         transformed * input_vectors * points * (kTransformCost + kCopyCost / 2) +
-         tiles * work.groups * work.vectors * points * (kTransformCost + kTileStartCost) +
+         transformed * input_vectors * points * (transform + kCopyCost / 2) +
+         tiles * work.groups * work.vectors * points * (transform + kTileStartCost) +
          work.pixels * work.groups * work.finish;
 }
 

@@ -9,8 +9,14 @@ namespace torch_ext {
 
 template <class F>
 PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
-  return {problem.shape,  context.products<F>().lanes,    F::kUnit,
-          winograd_tiles, problem.filter.kept != nullptr, context.forced_algorithm};
+  const ProductKernels<F>& kernels = context.products<F>();
+  return {.shape = problem.shape,
+          .lanes = kernels.lanes,
+          .panel_vectors = kernels.panel_vectors,
+          .unit = F::kUnit,
+          .winograd_tiles = winograd_tiles,
+          .weights_kept = problem.filter.kept != nullptr,
+          .forced = context.forced_algorithm};
 }
 
 // With no input channels every sum is zero, and only the epilogue is left.

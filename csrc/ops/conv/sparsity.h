@@ -11,6 +11,7 @@ namespace torch_ext {
 // The time of one nonzero input in the sparse kernel, in vector multiplies of the dense one. It is bound by
 // the multiply's latency, and so is the same for any number of vectors.
 inline constexpr double kSparseStepCost = 11;
+inline constexpr double kShortVectorCost = 2;       // more with 8 lanes, whose multiplies are twice as quick
 inline constexpr double kSparseFetchCost = 80;      // more, shared by the rows, to bring the weights into L1
 inline constexpr double kOneRowStepCost = 14;       // both wait for memory, where short gaps save little
 inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a row ends in a mispredicted branch
@@ -37,8 +38,9 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
   if constexpr (std::is_same_v<F, Float32>) {
     if (context.target->common->sparse_gemm != nullptr && (job.rows >= kFewestSparseRows || job.rows == 1) &&
         job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
+      const double multiply_cost = kSparseStepCost + (context.products<F>().lanes == 8 ? kShortVectorCost : 0);
       const double step_cost =
-          job.rows == 1 ? kOneRowStepCost : kSparseStepCost + kSparseFetchCost / static_cast<double>(job.rows);
+          job.rows == 1 ? kOneRowStepCost : multiply_cost + kSparseFetchCost / static_cast<double>(job.rows);
       const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
       if (fewest <= smaller(vectors, kSparseVectors) && weights.known_finite()) return fewest;
     }

@@ -98,7 +98,7 @@ def random_conv(rng, dims=2, symmetric=False, unit_stride=False):
     if kind == 0:
         groups, inputs, outputs = rng.randint(1, 70), 1, rng.choice([1, 1, 1, 2, 3])
     elif kind == 1:
-        inputs = outputs = rng.choice([2, 4, 8])
+        inputs = outputs = rng.choice([2, 4, 8, 16])
         groups = rng.randint(1, 12)
     else:
         groups = rng.choice([1, 1, 1, 2, 3])

@@ -43,6 +43,9 @@ def test_extreme_filters_and_padding(target, size, taps, padding):
         ((1, 40, 90, 301), (3, 40, 3, 3), 1, 1),
         ((9, 288, 7, 7), (160, 288, 3, 3), 2, 1),
         ((1, 24, 70, 75), (24, 24, 9, 9), 1, 1),
+        ((2, 3, 131, 150), (64, 3, 7, 7), 2, 1),
+        ((1, 104, 29, 30), (104, 8, 3, 3), 2, 13),
+        ((1, 1024, 13, 14), (1024, 1024, 1, 1), 1, 1),
     ],
 )
 def test_many_blocks_agree_with_the_reference_on_any_thread_count(x, w, stride, groups):
@@ -56,6 +59,15 @@ def test_many_blocks_agree_with_the_reference_on_any_thread_count(x, w, stride, 
             results.append(operator(layout, w, None, *window))
             assert_same(results[-1], results[0])
         assert_near(results[0], expected)
+
+
+@pytest.mark.parametrize("algorithm", WINOGRAD)
+def test_winograd_packs_one_weight_for_each_stride(target, algorithm):
+    native.force_algorithm(algorithm)
+    x, w = torch.randn(2, 3, 37, 41), torch.randn(20, 3, 6, 5)
+    for stride in [(2, 2), (3, 2), (2, 3), (4, 4)]:
+        assert_near(ops.packed_conv2d(x, w, None, stride, 2), reference_conv(x, w, None, stride, [2]))
+        assert native.latest_algorithm() == algorithm
 
 
 def test_expanded_tensors():
@@ -116,6 +128,14 @@ def test_strict_mode_gives_the_same_bits_for_any_batch_size_and_layout(target):
         whole = ops.packed_conv2d(x, w, None, *case.window)
         assert not native.latest_algorithm().startswith("winograd")
         assert_same(ops.packed_conv2d(channels_last(x[2:3]), channels_last(w), None, *case.window), whole[2:3])
+
+
+@pytest.mark.parametrize(("name", "function"), [("sigmoid", torch.sigmoid), ("silu", F.silu)])
+def test_smooth_activations_keep_their_digits_far_into_the_tails(target, name, function):
+    x = torch.cat([torch.linspace(-59, 100, 16 * 7 * 99), torch.tensor([3e38, float("inf"), float("nan"), 0] * 28)])
+    x = channels_last(x.view(1, 16, 100, 7))
+    y = ops.fused_conv2d(x, torch.ones(16, 1, 1, 1), None, None, [1], [0], [1], 16, name)
+    torch.testing.assert_close(y.double(), function(x.double()), rtol=5e-7, atol=0, equal_nan=True)
 
 
 def test_autocast_computes_in_float32():

@@ -24,7 +24,7 @@ def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
     exists = is_float or not is_winograd or algorithm == "winograd_2x2"  # no other tile is exact in integers
     used = 0
     for _ in range(400 if exists else 5):
-        case(rng, unit_stride=is_winograd)
+        case(rng, unit_stride=is_winograd and rng.random() < 0.5)
         used += native.latest_algorithm() == algorithm
         if used == 12:
             break

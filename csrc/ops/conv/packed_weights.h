@@ -7,6 +7,7 @@
 
 #include "base/fork_safe_mutex.h"
 #include "base/memory.h"
+#include "base/shape.h"
 
 namespace torch_ext {
 
@@ -16,6 +17,7 @@ struct PackingKey {
   int64_t groups = 1;
   int64_t run_taps = 1;
   int64_t part = 0;
+  Extents cell{};  // the strides that Winograd's weights are arranged for
   bool operator==(const PackingKey&) const = default;
 };
 

@@ -100,8 +100,10 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   for (const int axis : {kHeight, kWidth}) {
     const Window& window = shape.axes[axis];
     const WinogradAxis& piece = axis == kHeight ? tile.vertical : tile.horizontal;
-    const int64_t count = ceil_div(window.taps, piece.taps);
-    if (window.stride != 1 || (count > 1 && piece.outputs != piece.taps)) return kImpossible;
+    const bool makes_cells = request.unit == 1 && shape.groups == 1 && window.dilation == 1;
+    if (window.stride > 1 && (!makes_cells || window.stride >= window.taps)) return kImpossible;
+    const int64_t count = ceil_div(window.taps, piece.taps * window.stride);
+    if (count > 1 && piece.outputs != piece.taps) return kImpossible;
     if (piece.taps > 1 && window.taps == 1) return kImpossible;
     const int64_t axis_phases = smaller(window.dilation, window.output);
     const int64_t per_phase = ceil_div(ceil_div(window.output, window.dilation), piece.outputs);
@@ -111,8 +113,10 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
     phases *= static_cast<double>(axis_phases);
   }
   const double points = tile.points();
-  const double weights = work.groups * points * pieces * work.units * work.vectors;
-  const double input_vectors = std::ceil(work.groups * work.units / work.lanes);
+  const auto cell_height = static_cast<double>(shape.axes[kHeight].stride);
+  const double cell_row = work.units * static_cast<double>(shape.axes[kWidth].stride);
+  const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors;
+  const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
   const double refetch = weights * work.lanes > kCachedWeights ? (phases - 1) * weights * kStreamCost / 4 : 0;
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));

@@ -1,5 +1,6 @@
 // Winograd convolution, one box of tiles at a time: transform its input, multiply at each point of the
 // tile, and transform back. A dilated convolution is an undilated one on each phase of the image.
+// A strided one is an unstrided one on cells of stride x stride pixels, whose channels are laid side by side.
 #include <atomic>
 
 #include "ops/conv/algorithms.h"
@@ -31,10 +32,11 @@ class WinogradConv {
         tile_(kWinogradTiles[tile]),
         axes_{WinogradAxis{1, 1}, WinogradAxis{1, 1}, tile_.vertical, tile_.horizontal},
         panels_(products_, shape_),
-        run_length_(round_up(shape_.group_inputs(), F::kUnit)) {
+        cell_(extents_of(shape_.axes, &Window::stride)),
+        run_length_(round_up(shape_.group_inputs() * volume(cell_), F::kUnit)) {
     for (int axis = 0; axis < kAxes; ++axis) {
       const Window& window = shape_.axes[axis];
-      pieces_[axis] = ceil_div(window.taps, axes_[axis].taps);
+      pieces_[axis] = ceil_div(window.taps, axes_[axis].taps * cell_[axis]);
       phases_[axis] = smaller(window.dilation, window.output);
       tiles_[axis] = ceil_div(ceil_div(window.output, window.dilation), axes_[axis].outputs);
     }
@@ -58,7 +60,7 @@ class WinogradConv {
         phases % threads.count == 0 ? 1 : threads.count);
     const auto pack = [&](FilterColumns columns, Weight* to) { pack_panel(columns, to); };
     const PanelWeights<Weight, decltype(pack)> weights(
-        context_, problem_.filter, {&kernels_, shape_.groups}, panels_, depth,
+        context_, problem_.filter, {.kernel = &kernels_, .groups = shape_.groups, .cell = cell_}, panels_, depth,
         blocks.boxes() * phases <= smaller(threads.count, kPrivatePackings), pack);
     std::atomic<bool> finite = true;
     threads.share(blocks.tasks() * phases, [&](int64_t i) {
@@ -71,11 +73,23 @@ class WinogradConv {
   }
 
  private:
+  // The taps of a piece that meet one pixel of each cell, of which `plain` holds `count` weights each. Null is zero.
+  void list_taps(int64_t piece, int64_t pixel, const Real* plain, int64_t count, const Real** taps) const {
+    const Extents filter = shape_.filter();
+    for (int down = 0; down < tile_.vertical.taps; ++down) {
+      for (int across = 0; across < tile_.horizontal.taps; ++across) {
+        const int64_t cell_y = piece / pieces_[kWidth] * tile_.vertical.taps + down;
+        const int64_t cell_x = piece % pieces_[kWidth] * tile_.horizontal.taps + across;
+        const int64_t y = cell_y * cell_[kHeight] + pixel / cell_[kWidth];
+        const int64_t x = cell_x * cell_[kWidth] + pixel % cell_[kWidth];
+        *taps++ = y < filter[kHeight] && x < filter[kWidth] ? plain + (y * filter[kWidth] + x) * count : nullptr;
+      }
+    }
+  }
+
   // Writes [point][piece][unit of depth][width][kUnit].
   void pack_panel(FilterColumns columns, Weight* to) const {
     const int64_t width = columns.width;
-    const int64_t filter_height = shape_.axes[kHeight].taps;
-    const int64_t filter_width = shape_.axes[kWidth].taps;
     const Scratch<Real> plain(shape_.taps() * kPackedInputs * width);
     const Scratch<Real> transformed(F::kInteger ? tile_.points() * kPackedInputs * width : 0);
     const Scratch<const Real*> taps(int64_t{tile_.vertical.taps} * tile_.horizontal.taps);
@@ -83,13 +97,11 @@ class WinogradConv {
       const Range inputs{c, smaller(c + kPackedInputs, shape_.group_inputs())};
       const int64_t count = inputs.size() * width;
       read_filter<F>(context_, shape_, problem_.filter, columns, inputs, plain.data());
-      for (int64_t piece = 0; piece < volume(pieces_); ++piece) {
-        for (int tap = 0; tap < tile_.vertical.taps * tile_.horizontal.taps; ++tap) {
-          const int64_t y = piece / pieces_[kWidth] * tile_.vertical.taps + tap / tile_.horizontal.taps;
-          const int64_t x = piece % pieces_[kWidth] * tile_.horizontal.taps + tap % tile_.horizontal.taps;
-          taps[tap] = y < filter_height && x < filter_width ? &plain[(y * filter_width + x) * count] : nullptr;
-        }
-        Weight* first = to + (piece * run_length_ + c) * width;
+      for (int64_t part = 0; part < volume(pieces_) * volume(cell_); ++part) {
+        const int64_t piece = part / volume(cell_);
+        const int64_t pixel = part % volume(cell_);
+        list_taps(piece, pixel, plain.data(), count, taps.data());
+        Weight* first = to + (piece * run_length_ + pixel * shape_.group_inputs() + c) * width;
         if constexpr (F::kInteger) {
           // The transform halves twice, so four times the filter stays whole.
           std::for_each(plain.data(), plain.data() + shape_.taps() * count, [](float& weight) { weight *= 4; });
@@ -121,7 +133,8 @@ class WinogradConv {
       pixels[axis] = smaller(box[axis].size() * size, ceil_div(window.output - first, window.dilation));
       box[axis].end = box[axis].begin + ceil_div(pixels[axis], size);
       grid[axis] = box[axis].size() + pieces_[axis] - 1;
-      region[axis] = {first - window.padding, grid[axis] * size + axes_[axis].taps - 1, window.dilation};
+      const int64_t cells = grid[axis] * size + axes_[axis].taps - 1;
+      region[axis] = {first * cell_[axis] - window.padding, cells * cell_[axis], window.dilation};
       first_pixel += first * layout.strides[axis];
       layout.strides[axis] *= window.dilation;
     }
@@ -131,16 +144,21 @@ class WinogradConv {
 
     // Spare cache lines keep the tiles, and the points, out of each other's cache sets.
     constexpr int64_t kLine = kCacheLine / sizeof(Operand);
-    const Extents grid_strides = dense_strides(grid, (ceil_div(inputs.size() + F::kUnit - 1, kLine) | 1) * kLine);
+    const int64_t cell_row = inputs.size() * cell_[kWidth];
+    const int64_t written = (cell_[kHeight] - 1) * cell_row + round_up(cell_row + F::kUnit - 1, products_.lanes);
+    const Extents grid_strides = dense_strides(grid, (ceil_div(written, kLine) | 1) * kLine);
     const int64_t point_stride = (volume(grid) | 1) * grid_strides[kWidth];
     const Scratch<Operand> transformed(tile_.points() * point_stride);
     {
       const Patch<Operand> patch(context_, shape_, problem_.input, region, inputs, inputs.size());
       for_each_row(grid, [&](Extents row) {
         Operand* output = &transformed[offset_of(row, grid_strides)];
-        row[kHeight] *= tile_.vertical.outputs;
-        kernels_.input({patch.data() + offset_of(row, patch.strides()), patch.strides()[kHeight], inputs.size(),
-                        grid[kWidth], inputs.size(), output, grid_strides[kWidth], point_stride});
+        row[kHeight] *= tile_.vertical.outputs * cell_[kHeight];
+        // Each row of a cell overwrites what the last vector of the one before it wrote in excess.
+        for (int64_t y = 0; y < cell_[kHeight]; ++y, ++row[kHeight], output += cell_row) {
+          kernels_.input({patch.data() + offset_of(row, patch.strides()), patch.strides()[kHeight] * cell_[kHeight],
+                          cell_row, grid[kWidth], cell_row, output, grid_strides[kWidth], point_stride});
+        }
       });
     }
 
@@ -195,6 +213,7 @@ class WinogradConv {
   const WinogradTile tile_;
   const std::array<WinogradAxis, kAxes> axes_;
   const FilterPanels panels_;
+  const Extents cell_;
   const int64_t run_length_;
   Extents pieces_{};  // of the filter
   Extents phases_{};  // of the dilation

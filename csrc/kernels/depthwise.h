@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/epilogue.h"
+#include "simd/shuffle.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 

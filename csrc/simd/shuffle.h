@@ -70,4 +70,10 @@ inline V lane_sum(V value) {
   return value;
 }
 
+// A permute in which no lane leaves its half of the vector.
+template <std::same_as<Ints> V>
+inline V permute_within_halves(V value, V indices) {
+  return permute(value, indices);
+}
+
 }  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,5 +1,6 @@
 // Vector types, and the portable definition of every primitive. An ISA's header sets kVectorBytes,
 // kRegisters and kHasQuadDot, includes this file, and overloads what it has an instruction for.
+// A function here cannot see those overloads, so what builds on them goes into math.h or shuffle.h.
 // All of it lives in the target's own namespace, so the linker cannot mix code of two ISAs.
 #pragma once
 
@@ -175,12 +176,6 @@ inline V permute(V value, V indices) {
   V result{};
   unroll<kLanesOf<V>>([&](auto lane) { result[lane] = value[indices[lane]]; });
   return result;
-}
-
-// The same, where no lane leaves its half of the vector.
-template <std::same_as<Ints> V>
-inline V permute_within_halves(V value, V indices) {
-  return permute(value, indices);
 }
 
 template <std::same_as<Ints> V>

@@ -231,6 +231,18 @@ def test_neighbouring_layers_become_one_call():
     assert {"pair_0_weight", "pair_2_weight", "branches_1_bias"} <= fast.state_dict().keys()
 
 
+def shuffles_two_branches(self, x):
+    y = torch.cat([self.a(x).relu(), self.b(x).relu()], 1)
+    return y.view(y.size(0), 2, 8, *y.shape[2:]).transpose(1, 2).contiguous().view(y.shape)
+
+
+def test_a_shuffle_of_two_convolutions_is_not_left_to_pytorch():
+    model = Lambda(shuffles_two_branches, a=conv(), b=conv())
+    fast = optimize(model, (X,))
+    assert "torch_ext::interleave_channels" in operators_run(fast, X)
+    assert_same_behaviour(fast, model, X)
+
+
 def test_layers_stay_apart_if_something_else_reads_the_first():
     model = Lambda(reads_the_image_between, a=conv(), b=nn.Conv2d(8, 8, 3, padding=1, groups=8))
     fast = optimize(model, (X,))

@@ -12,7 +12,7 @@ from torch_ext._graph import nodes
 from torch_ext._library import ops
 
 aten = torch.ops.aten
-LARGEST_PAIRED_GROUP = 8  # channels; larger groups do not take the depthwise kernel
+LARGEST_PAIRED_GROUP = 8  # channels; larger groups seldom take the depthwise kernel
 
 
 def _is_plain_conv(node: Any) -> bool:

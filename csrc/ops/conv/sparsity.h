@@ -10,10 +10,15 @@ namespace torch_ext {
 
 // The time of one nonzero input in the sparse kernel, in vector multiplies of the dense one. It is bound by
 // the multiply's latency, and so is the same for any number of vectors.
-inline constexpr double kSparseStepCost = 11;
-inline constexpr double kShortVectorCost = 2;       // more with 8 lanes, whose multiplies are twice as quick
+struct SparseStepCost {
+  double many_rows;
+  double one_row;  // both kernels wait for memory, where short gaps save little
+};
+inline constexpr SparseStepCost kWideStepCost{11, 14};  // 16 lanes
+// With 8 lanes a multiply is quicker, and one row reads four panels at once, which memory serves faster than one.
+inline constexpr SparseStepCost kNarrowStepCost{13, 7};
+
 inline constexpr double kSparseFetchCost = 80;      // more, shared by the rows, to bring the weights into L1
-inline constexpr double kOneRowStepCost = 14;       // both wait for memory, where short gaps save little
 inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a row ends in a mispredicted branch
 inline constexpr int64_t kFewestSparseVectors = 4;  // with fewer, finding the zeros costs more than it saves
 inline constexpr int64_t kFewestSparseRows = 16;    // with fewer, either kernel waits for nearly all the weights
@@ -38,9 +43,9 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
   if constexpr (std::is_same_v<F, Float32>) {
     if (context.target->common->sparse_gemm != nullptr && (job.rows >= kFewestSparseRows || job.rows == 1) &&
         job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
-      const double multiply_cost = kSparseStepCost + (context.products<F>().lanes == 8 ? kShortVectorCost : 0);
+      const SparseStepCost cost = context.products<F>().lanes == 8 ? kNarrowStepCost : kWideStepCost;
       const double step_cost =
-          job.rows == 1 ? kOneRowStepCost : multiply_cost + kSparseFetchCost / static_cast<double>(job.rows);
+          job.rows == 1 ? cost.one_row : cost.many_rows + kSparseFetchCost / static_cast<double>(job.rows);
       const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
       if (fewest <= smaller(vectors, kSparseVectors) && weights.known_finite()) return fewest;
     }

@@ -10,7 +10,7 @@ namespace torch_ext {
 namespace {
 
 constexpr int64_t kStagedBytes = 16 << 10;   // small transposed matrices that are staged together, inside L1
-constexpr int64_t kBlockRows = 192;          // of a, which stay in L2 while panels of b pass over them
+constexpr int64_t kRowsPerVector = 48;       // of a, for each vector of a panel; they stay in L2 while panels pass
 constexpr int64_t kBlockBytes = 1 << 20;     // of packed b, for each thread
 constexpr int64_t kInPlaceBytes = 32 << 10;  // a b that fits L1 needs no packing
 constexpr int64_t kFewRows = 8;              // one register tile: a panel is read once, so packing it gains nothing
@@ -55,7 +55,7 @@ class WideProducts {
         kernels_(context.products<F>()),
         product_(product),
         panels_(kernels_, product.columns),
-        block_rows_(ceil_div(product.rows, ceil_div(product.rows, kBlockRows))),
+        block_rows_(ceil_div(product.rows, ceil_div(product.rows, kRowsPerVector * kernels_.panel_vectors))),
         block_panels_(bounded(kBlockBytes / sizeof(T) / (product.depth * panels_.widest()), 1, panels_.count())),
         in_place_(
             product.b.column_stride == 1 &&

@@ -86,11 +86,12 @@ class Recycler {
     return *recycler;
   }
 
-  // The newest block that fits is the likeliest to be in cache. At most half of it goes unused.
+  // The newest block that fits is the likeliest to be in cache. Less than half of it goes unused: else a
+  // network that halves its tensors would fill the larger blocks with the smaller ones, and then need new ones.
   void* take(size_t bytes) {
     const std::scoped_lock lock(fork_safe_mutex<Recycler>());
     for (size_t i = count_; i-- > 0;) {
-      if (blocks_[i].capacity >= bytes && blocks_[i].capacity / 2 <= bytes) return remove(i);
+      if (blocks_[i].capacity >= bytes && blocks_[i].capacity / 2 < bytes) return remove(i);
     }
     return nullptr;
   }

@@ -5,6 +5,10 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
+// Bytes fetched ahead: with so little work for each byte, the hardware's own prefetch falls behind.
+inline constexpr int64_t kPoolInputAhead = 2048;
+inline constexpr int64_t kPoolOutputAhead = 1024;
+
 // What padding stands for: it never wins.
 template <class T>
 inline Vec<T> lowest() {
@@ -29,10 +33,13 @@ template <class T>
       each_channel_run<kLanes<T>>(job.channels, [&](auto access, auto vectors, int64_t c) {
         Tile<V, 1, decltype(vectors)::value> best;
         best.each([](V& value, auto, auto) { value = lowest<T>(); });
+        best.each(
+            [&](V&, auto, auto i) { prefetch<Fetch::for_writing>(output + c + i * kLanes<T>, kPoolOutputAhead); });
         for (int64_t row = 0; row < rows; ++row) {
           const T* pixel = input + row * row_step + taps.first * job.channels + c;
           for (int64_t tap = 0; tap < taps.count; ++tap, pixel += tap_step) {
             best.each([&](V& value, auto, auto i) {
+              prefetch(pixel + i * kLanes<T>, kPoolInputAhead);
               value = max_or_nan(value, access.template read<V>(pixel + i * kLanes<T>));
             });
           }

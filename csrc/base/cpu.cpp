@@ -55,8 +55,17 @@ bool cpu_supports(Isa isa) {
   }
   return false;
 }
+
+bool cpu_has_wide_multipliers() {
+  // No flag says so. Zen 4 is the only server core that halves them, and no Intel core with AVX-512 is of its family.
+  constexpr unsigned kFamilyBits = 0x0ff00f00;
+  constexpr unsigned kZen4Family = 0x00a00f00;
+  static const bool wide = cpu_supports(Isa::avx512) && (cpuid(1, 0).eax & kFamilyBits) != kZen4Family;
+  return wide;
+}
 #else
 bool cpu_supports(Isa isa) { return isa == Isa::generic; }
+bool cpu_has_wide_multipliers() { return false; }
 #endif
 
 }  // namespace torch_ext

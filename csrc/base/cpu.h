@@ -10,4 +10,7 @@ enum class Isa : uint8_t { generic, sse, avx2, avx2_vnni, avx512, avx512_vnni };
 // True if both the CPU and the operating system can run the instruction set.
 bool cpu_supports(Isa isa);
 
+// False where a 64-byte multiply runs as two halves, and so is no faster than two narrower ones.
+bool cpu_has_wide_multipliers();
+
 }  // namespace torch_ext

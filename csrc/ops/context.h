@@ -14,6 +14,9 @@ struct Context {
   bool strict = false;
   const char* forced_algorithm = nullptr;  // for tests; ignored where it cannot serve the shape
 
+  // Beside such multiplies, fetching weights and skipping zeros cost more.
+  bool multiplies_wide() const { return target->isa >= Isa::avx512 && cpu_has_wide_multipliers(); }
+
   template <class T>
   const FloatKernels<T>& floats() const {
     if constexpr (std::is_same_v<T, float>) {

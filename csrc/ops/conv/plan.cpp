@@ -13,7 +13,7 @@ constexpr double kTransposeCost = 7;
 constexpr double kFinishCost = 4;
 constexpr double kPartialFinishCost = 3;     // more, where channels do not fill the vector
 constexpr double kTransformCost = 5;         // for each point of a Winograd tile, in or out
-constexpr double kStreamCost = 10;           // a weight that comes from beyond L2
+constexpr double kStreamCost = 10;           // a weight from beyond L2; twice that beside wide multipliers
 constexpr double kSpilledTransformCost = 9;  // of a float point, where a target has only 16 registers
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
@@ -43,10 +43,16 @@ struct Work {
   double multiply, finish;
 };
 
+// Reading `weights` vectors once.
+double fetch_cost(const PlanRequest& request, const Work& work, double weights) {
+  if (weights * work.lanes <= kCachedWeights) return 0;
+  return weights * kStreamCost * (request.multiplies_wide ? 2 : 1);
+}
+
 // Multiplying `rows` by `weights` vectors, which arrive while earlier ones are multiplied.
 double product_cost(const PlanRequest& request, const Work& work, double rows, double weights) {
   const double multiplies = rows * weights * work.multiply;
-  const double fetch = weights * work.lanes > kCachedWeights ? weights * kStreamCost : 0;
+  const double fetch = fetch_cost(request, work, weights);
   const double plain_weights = work.groups * work.taps * work.inputs * work.vectors;
   // Transformed weights outgrow the cache, so they are written out as well as read back.
   const double packing = request.weights_kept ? 0
@@ -86,7 +92,8 @@ double planar_cost(const PlanRequest& request, const Work& work) {
   const double step =
       std::max(work.outputs, kUnalignedCost * std::ceil(work.outputs / 4)) * (width > work.lanes ? 1.2 : 2);
   return work.groups * vectors *
-         (work.units * (work.taps * step + staging) + work.outputs * (kFinishCost + 3 * kTransposeCost));
+             (work.units * (work.taps * step + staging) + work.outputs * (kFinishCost + 3 * kTransposeCost)) +
+         fetch_cost(request, work, work.groups * work.taps * work.units * work.outputs / work.lanes);
 }
 
 double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
@@ -117,7 +124,7 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double cell_row = work.units * static_cast<double>(shape.axes[kWidth].stride);
   const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors;
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
-  const double refetch = weights * work.lanes > kCachedWeights ? (phases - 1) * weights * kStreamCost / 4 : 0;
+  const double refetch = (phases - 1) * fetch_cost(request, work, weights) / 4;
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const double transform = request.unit == 1 && request.panel_vectors < 4 ? kSpilledTransformCost : kTransformCost;

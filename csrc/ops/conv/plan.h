@@ -20,6 +20,7 @@ struct PlanRequest {
   int64_t lanes = 1;
   int64_t panel_vectors = 1;  // 4 with 32 registers
   int64_t unit = 1;           // channels in one multiply
+  bool multiplies_wide = false;
   int winograd_tiles = 0;     // how many of kWinogradTiles may be used
   bool weights_kept = false;  // if not, packing is part of the cost
   const char* forced = nullptr;

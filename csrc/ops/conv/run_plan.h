@@ -14,6 +14,7 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .lanes = kernels.lanes,
           .panel_vectors = kernels.panel_vectors,
           .unit = F::kUnit,
+          .multiplies_wide = context.multiplies_wide(),
           .winograd_tiles = winograd_tiles,
           .weights_kept = problem.filter.kept != nullptr,
           .forced = context.forced_algorithm};

@@ -14,9 +14,12 @@ struct SparseStepCost {
   double many_rows;
   double one_row;  // both kernels wait for memory, where short gaps save little
 };
-inline constexpr SparseStepCost kWideStepCost{11, 14};  // 16 lanes
-// With 8 lanes a multiply is quicker, and one row reads four panels at once, which memory serves faster than one.
-inline constexpr SparseStepCost kNarrowStepCost{13, 7};
+
+inline SparseStepCost sparse_step_cost(const Context& context) {
+  // With 8 lanes a multiply is quicker, and one row reads four panels at once, which memory serves faster than one.
+  if (context.products<Float32>().lanes == 8) return {13, 7};
+  return {context.multiplies_wide() ? 15.0 : 11.0, 14};
+}
 
 inline constexpr double kSparseFetchCost = 80;      // more, shared by the rows, to bring the weights into L1
 inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a row ends in a mispredicted branch
@@ -43,7 +46,7 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
   if constexpr (std::is_same_v<F, Float32>) {
     if (context.target->common->sparse_gemm != nullptr && (job.rows >= kFewestSparseRows || job.rows == 1) &&
         job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
-      const SparseStepCost cost = context.products<F>().lanes == 8 ? kNarrowStepCost : kWideStepCost;
+      const SparseStepCost cost = sparse_step_cost(context);
       const double step_cost =
           job.rows == 1 ? cost.one_row : cost.many_rows + kSparseFetchCost / static_cast<double>(job.rows);
       const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);

@@ -57,9 +57,12 @@ class DepthwiseTile {
     const int64_t column = x * window.stride - window.padding;
     int64_t offsets[kDepthwisePixels];
     unroll<kDepthwisePixels>([&](int i) { offsets[i] = job.output_rows[row] + (x + i) * job.output_stride; });
+    const int64_t row_size = window.output * job.output_stride;
     const Weight* weights = job.weights;
     for (int64_t next = 0; next < job.channels.size(); next += kWidth) {
       const int64_t channel = smaller(next, job.channels.size() - kWidth);
+      // The same tile of the next row: this one is done too soon for its own outputs to arrive.
+      prefetch_place(*job.epilogue, {offsets, kDepthwisePixels, job.channels.begin + channel + row_size, kWidth});
       Pixels tile;
       tile.clear();
       int64_t r = 0;

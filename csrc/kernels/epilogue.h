@@ -171,13 +171,20 @@ inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogu
   });
 }
 
-// Where a tile goes: the first `rows` x `columns` of it, to offsets[row] + channel + column.
-struct TilePlace {
-  const int64_t* offsets;
-  int64_t rows;
-  int64_t channel;
-  int64_t columns;
-};
+// Fetches the outputs and residuals of a place while its sums are made. Stores leave a core in order,
+// so one that misses the cache holds up all later ones.
+template <class Epilogue>
+inline void prefetch_place(const Epilogue& e, const TilePlace& place) {
+  with_output(e, [&]<class T>(T* output) {
+    for (int64_t row = 0; row < place.rows; ++row) {
+      const int64_t first = place.offsets[row] + place.channel;
+      for (int64_t c = 0; c < place.columns; c += 64 / sizeof(T)) {
+        prefetch<Fetch::for_writing>(output, (first + c) * sizeof(T));
+        if (e.residual != nullptr) prefetch(e.residual, (first + c) * sizeof(*e.residual));
+      }
+    }
+  });
+}
 
 template <class V, int Rows, int Cols, class Epilogue>
 inline void finish(Tile<V, Rows, Cols>& tile, const Epilogue& epilogue, const TilePlace& place) {

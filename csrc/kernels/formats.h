@@ -45,6 +45,17 @@ struct QuantEpilogue {
   int32_t zero_point = 0;
 };
 
+// Calls run(output) with the epilogue's output as a pointer to elements of the right size.
+template <class T, class Run>
+void with_output(const FloatEpilogue<T>& epilogue, Run run) {
+  run(epilogue.output);
+}
+template <class Run>
+void with_output(const QuantEpilogue& epilogue, Run run) {
+  if (epilogue.type == QuantOutput::bytes) return run(static_cast<uint8_t*>(epilogue.output));
+  run(static_cast<int32_t*>(epilogue.output));
+}
+
 // A format names the types along a product. One multiply takes kUnit Operands and kUnit Weights for
 // each lane of Sums. Real is the float type in which weights are rearranged.
 template <class T>

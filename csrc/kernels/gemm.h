@@ -17,6 +17,9 @@ constexpr int unrolled_steps(int rows, int vectors) {
   return kRegisters == 16 && rows + 2 > tile_rows(vectors) ? 4 : 1;
 }
 
+// Cache lines of upcoming weights that a step fetches. With one, three tiles would leave a quarter of a wide panel out.
+constexpr int fetched_lines(int vectors) { return vectors * kVectorBytes > 3 * 64 ? 2 : 1; }
+
 struct Prefetch {
   uintptr_t address;  // an integer, as it may pass the end of the weights
   int64_t step;
@@ -65,7 +68,7 @@ inline void accumulate_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& j
       next.address += kSteps * next.step;
     }
     for (const int64_t end = *run + job.run_length; k != end; k += F::kUnit) {
-      prefetch<Fetch::far>(bits_as<const void*>(next.address));
+      unroll<fetched_lines(Cols)>([&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
       step(k, weights);
       weights += job.weight_stride;
       next.address += next.step;
@@ -80,6 +83,7 @@ template <class F, int Rows, int Cols>
   Prefetch next = upcoming;
   for (int64_t first = rows.begin; first < rows.end; first += Rows) {
     if (job.cold_input) prefetch_rows(job, {first + Rows, smaller(job.rows, first + int64_t{2} * Rows)});
+    if (job.cold_output) prefetch_place(*job.epilogue, {job.output_rows + first, Rows, job.channel, job.columns});
     Tile<V, Rows, Cols> tile;
     tile.clear();
     accumulate_rows(tile, job, first, next);
@@ -106,10 +110,11 @@ void gemm(const GemmJob<F>& job) {
     const int64_t tiles = ceil_div(job.rows, kRows);
     const int64_t height = job.rows / tiles;
     const int64_t taller_rows = job.rows % tiles * (height + 1);
-    // The tiles share the fetching of the next weights, a cache line per step at most.
+    // The tiles share the fetching of the next weights.
     Prefetch upcoming{bits_as<uintptr_t>(job.weights), 0};
     if (job.upcoming != nullptr) {
-      upcoming = {bits_as<uintptr_t>(job.upcoming), smaller(64, ceil_div(kCols * kVectorBytes, tiles))};
+      upcoming = {bits_as<uintptr_t>(job.upcoming),
+                  smaller(64 * fetched_lines(kCols), ceil_div(kCols * kVectorBytes, tiles))};
     }
     const auto run = [&](int64_t tile_height, Range rows) {
       with_constant<kRows>(tile_height,

@@ -9,6 +9,14 @@
 
 namespace torch_ext {
 
+// Where a tile goes: the first `rows` x `columns` of it, to offsets[row] + channel + column.
+struct TilePlace {
+  const int64_t* offsets;
+  int64_t rows;
+  int64_t channel;
+  int64_t columns;
+};
+
 // Multiplies rows of input by one panel of weights. A row is read as `run_count` runs of `run_length`
 // elements, which is how a convolution needs no im2col buffer: a run is a tap, or a row of taps.
 template <class F>
@@ -33,7 +41,8 @@ struct GemmJob {
   const typename F::Epilogue* epilogue = nullptr;
   const int64_t* output_rows = nullptr;
   int64_t channel = 0;
-  bool cold_input = false;  // it may lie in another core's cache, or in memory
+  bool cold_input = false;   // it may lie in another core's cache, or in memory
+  bool cold_output = false;  // likewise; only with an epilogue
 };
 
 // One row's accumulators in the sparse kernel: enough to hide the latency of two multiply units.

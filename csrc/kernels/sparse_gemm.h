@@ -48,6 +48,9 @@ template <int Panels, int Cols>
     const float* input = product.input + product.input_rows[row] + block.offset;
     const float* ahead = product.input + product.input_rows[smaller(row + kRowsAhead, product.rows - 1)] + block.offset;
     unroll<kSparseDepth / kLine>([&](int line) { prefetch(ahead, line * 64); });
+    if (block.last && product.cold_output && row + kRowsAhead < product.rows) {
+      prefetch_place(*product.epilogue, {product.output_rows + row + kRowsAhead, 1, product.channel, product.columns});
+    }
     for (int64_t i = row * fetched_per_row; i < smaller((row + 1) * fetched_per_row, block_size); i += kLine) {
       unroll<Panels>([&](int panel) { prefetch<Fetch::far>(block.upcoming, (panel * panel_stride + i) * 4); });
     }

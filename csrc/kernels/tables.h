@@ -25,6 +25,7 @@ constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradT
       depthwise<F>,
       planar<F>,
       finish_rows<typename F::Sum>,
+      prefetch_place<typename F::Epilogue>,
       {{Winograd<WinogradTiles>::template filter<typename F::Real>,
         Winograd<WinogradTiles>::template input<typename F::Operand>, Winograd<WinogradTiles>::template output<F>}...}};
 }

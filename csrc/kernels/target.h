@@ -44,6 +44,7 @@ struct ProductKernels {
   void (*depthwise)(const DepthwiseJob<F>&) = nullptr;
   void (*planar)(const PlanarJob<F>&) = nullptr;
   void (*finish)(const RowsJob<typename F::Sum>&, const typename F::Epilogue&) = nullptr;
+  void (*prefetch)(const typename F::Epilogue&, const TilePlace&) = nullptr;
   WinogradKernels<F> winograd[kWinogradTileCount];
 };
 

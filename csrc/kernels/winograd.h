@@ -13,22 +13,25 @@ class Winograd {
   using Down = CookToom<kTile.vertical.outputs, kTile.vertical.taps>;
   using Across = CookToom<kTile.horizontal.outputs, kTile.horizontal.taps>;
 
-  // Transforms each column of a Height x Width block, then each resulting row.
+  // Transforms each column of a Height x Width block, then the first `rows` resulting rows.
+  // The loops stay rolled: unrolled, the compiler spills several times as many vectors as `half` holds.
   template <class V, int Height, int Width, int NewHeight, int NewWidth>
-  static void separable(auto read, auto transform, auto write) {
+  static void separable(auto read, auto transform, auto write, int64_t rows = NewHeight) {
     V half[NewHeight][Width];
-    unroll<Width>([&](auto x) {
+#pragma GCC unroll 1
+    for (int x = 0; x < Width; ++x) {
       V column[Height];
       V transformed[NewHeight];
       unroll<Height>([&](auto y) { column[y] = read(y, x); });
       transform(Down{}, column, transformed);
       unroll<NewHeight>([&](auto y) { half[y][x] = transformed[y]; });
-    });
-    unroll<NewHeight>([&](auto y) {
+    }
+#pragma GCC unroll 1
+    for (int y = 0; y < rows; ++y) {
       V row[NewWidth];
       transform(Across{}, half[y], row);
       write(y, row);
-    });
+    }
   }
 
   template <class T>
@@ -76,31 +79,32 @@ class Winograd {
   [[gnu::flatten]] static bool output(const WinogradOutputJob<F>& shared) {
     using V = Sums<F>;
     const WinogradOutputJob<F> job = shared;
+    const typename F::Epilogue epilogue = *job.epilogue;
     V poison{};  // stays zero until it meets a NaN or an infinity
     for (int64_t left = 0, tile = 0; left < job.width; left += Across::kOutputs, ++tile) {
-      const int64_t width = smaller(Across::kOutputs, job.width - left);
       for (int64_t c = 0; c < job.columns; c += kLanesOf<V>) {
         const typename F::Sum* sums = job.sums + tile * job.tile_stride + c;
         const auto read = [&](int y, int x) { return load<V>(sums + (y * Across::kPoints + x) * job.point_stride); };
         const auto write = [&](int y, const V* row) {
-          if (y >= job.rows) return;
-          Tile<V, Across::kOutputs, 1> pixels;
-          int64_t offsets[Across::kOutputs];
-          V total{};
-          pixels.each([&](V& pixel, auto x, auto) {
-            offsets[x] = job.origin + y * job.row_stride + (left + x) * job.pixel_stride;
-            if constexpr (F::kInteger) {
-              pixel = row[x] >> 2;  // integer filters are doubled along each axis
-            } else {
+          if constexpr (!F::kInteger) {
+            V total = row[0];
+            unroll<Across::kOutputs - 1>([&](int x) { total += row[x + 1]; });
+            poison = fma(total, V{}, poison);
+          }
+          with_constant<Across::kOutputs>(job.width - left, [&](auto width) {
+            Tile<V, decltype(width)::value, 1> pixels;
+            int64_t offsets[decltype(width)::value];
+            pixels.each([&](V& pixel, auto x, auto) {
+              offsets[x] = job.origin + y * job.row_stride + (left + x) * job.pixel_stride;
               pixel = row[x];
-              total = x == 0 ? pixel : total + pixel;
-            }
+              if constexpr (F::kInteger) pixel >>= 2;  // integer filters are doubled along each axis
+            });
+            finish(pixels, epilogue, {offsets, width, job.channel + c, smaller(kLanesOf<V>, job.columns - c)});
           });
-          if constexpr (!F::kInteger) poison = fma(total, V{}, poison);
-          finish(pixels, *job.epilogue, {offsets, width, job.channel + c, smaller(kLanesOf<V>, job.columns - c)});
         };
         separable<V, Down::kPoints, Across::kPoints, Down::kOutputs, Across::kOutputs>(
-            read, [](auto axis, const V* from, V* to) { axis.output(from, to); }, write);
+            read, [](auto axis, const V* from, V* to) { axis.output(from, to); }, write,
+            smaller(Down::kOutputs, job.rows));
       }
     }
     bool finite = true;

@@ -56,6 +56,7 @@ void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel) {
       chunk.run_length = depth.size() * F::kUnit;
       chunk.upcoming = last ? job.upcoming : next;
       chunk.epilogue = last ? job.epilogue : nullptr;
+      chunk.cold_output = last && job.cold_output;
       kernel(chunk);
       chunk.weights = next;
       chunk.add_sums = true;

@@ -36,6 +36,7 @@ class Direct {
     const typename F::Epilogue& epilogue;
     const Layout& layout;
     int64_t first;
+    bool in_cache = false;
   };
 
   Direct(const Context& context, const ConvProblem<F>& problem)
@@ -146,6 +147,7 @@ class Direct {
       job.epilogue = output.epilogue();
       job.channel = channels.begin;
       job.cold_input &= taken.begin == slice.begin;
+      job.cold_output = !to.in_cache && !output.staged();
       if (!sparse) {
         multiply_in_chunks(job, kernels_.gemm);
       } else if constexpr (std::is_same_v<F, Float32>) {

@@ -6,17 +6,6 @@
 
 namespace torch_ext {
 
-// Calls run(output) with the epilogue's output as a pointer to elements of the right size.
-template <class T, class Run>
-void with_output(const FloatEpilogue<T>& epilogue, Run run) {
-  run(epilogue.output);
-}
-template <class Run>
-void with_output(const QuantEpilogue& epilogue, Run run) {
-  if (epilogue.type == QuantOutput::bytes) return run(static_cast<uint8_t*>(epilogue.output));
-  run(static_cast<int32_t*>(epilogue.output));
-}
-
 // Where kernels write one box of outputs. They write channels-last, so any other layout is written to
 // scratch first, and transposed by flush().
 template <class F>
@@ -38,6 +27,7 @@ class OutputBlock {
   }
 
   const typename F::Epilogue* epilogue() const { return &epilogue_; }
+  bool staged() const { return staged_; }
   const Extents& strides() const { return strides_; }
   // The offset that channel 0 of the first pixel has.
   int64_t origin() const { return staged_ ? -channels_.begin : first_; }

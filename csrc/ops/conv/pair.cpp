@@ -67,7 +67,7 @@ class Pair {
     for (int64_t done = outputs.begin; done < outputs.end; done = box[kHeight].end) {
       while (made < rows_read_by(done)) {
         const Box next{box[kBatch], box[kDepth], Range{made, smaller(made + step, rows.end)}, Range{0, width}};
-        direct_.compute(next, slice, weights_, {to_ring, layout, slot(made) - channels.begin});
+        direct_.compute(next, slice, weights_, {to_ring, layout, slot(made) - channels.begin, true});
         made = next[kHeight].end;
       }
       box[kHeight] = {done, done + 1};

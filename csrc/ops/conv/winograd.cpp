@@ -142,13 +142,13 @@ class WinogradConv {
     const int64_t tiles = volume(extents);
     const Range inputs = panels_.inputs(slice);
 
-    // Spare cache lines keep the tiles, and the points, out of each other's cache sets.
+    // A tile's points lie together. Odd counts of cache lines keep points and tiles out of each other's cache sets.
     constexpr int64_t kLine = kCacheLine / sizeof(Operand);
     const int64_t cell_row = inputs.size() * cell_[kWidth];
     const int64_t written = (cell_[kHeight] - 1) * cell_row + round_up(cell_row + F::kUnit - 1, products_.lanes);
-    const Extents grid_strides = dense_strides(grid, (ceil_div(written, kLine) | 1) * kLine);
-    const int64_t point_stride = (volume(grid) | 1) * grid_strides[kWidth];
-    const Scratch<Operand> transformed(tile_.points() * point_stride);
+    const int64_t point_stride = (ceil_div(written, kLine) | 1) * kLine;
+    const Extents grid_strides = dense_strides(grid, (tile_.points() | 1) * point_stride);
+    const Scratch<Operand> transformed(volume(grid) * grid_strides[kWidth]);
     {
       const Patch<Operand> patch(context_, shape_, problem_.input, region, inputs, inputs.size());
       for_each_row(grid, [&](Extents row) {
@@ -168,6 +168,8 @@ class WinogradConv {
     const int64_t sums_stride = tiles * panels_.widest() + kCacheLine / sizeof(typename F::Sum);
     const Scratch<typename F::Sum> sums(tile_.points() * sums_stride);
     const Scratch<Weight> fresh_weights(weights.scratch_size());
+    const Scratch<int64_t> output_pixels(volume(pixels));
+    list_offsets(pixels, layout.strides, first_pixel, output_pixels.data());
     bool finite = true;
     for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
       const FilterColumns columns = panels_.columns(panel);
@@ -182,7 +184,12 @@ class WinogradConv {
                      .columns = columns.channels.size(),
                      .sums_stride = width};
       const int64_t group_start = panels_.group(panel) * shape_.group_inputs() - inputs.begin;
+      const OutputBlock<F> output(problem_.epilogue, layout, first_pixel, pixels, columns.channels);
       for (int point = 0; point < tile_.points(); ++point) {
+        if (const Range part = even_part(volume(pixels), tile_.points(), point); !output.staged()) {
+          products_.prefetch(problem_.epilogue,
+                             {&output_pixels[part.begin], part.size(), columns.channels.begin, job.columns});
+        }
         const Weight* next = job.weights + point_depth_ * width;
         job.input = &transformed[point * point_stride + group_start];
         job.upcoming = point + 1 < tile_.points() ? next : weights.after(panel, slice);
@@ -191,7 +198,6 @@ class WinogradConv {
         job.weights = next;
       }
 
-      const OutputBlock<F> output(problem_.epilogue, layout, first_pixel, pixels, columns.channels);
       for_each_row(extents, [&](Extents row) {
         const int64_t first_sum = offset_of(row, dense_strides(extents, width));
         row[kHeight] *= tile_.vertical.outputs;

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from benchmarks import float_conv, int8_conv, matmul, networks, pooling, report, three_body
 from benchmarks.timing import OURS, Row, machine_limits, medians
@@ -72,6 +73,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(options.threads)
+    threadpool_limits(options.threads, user_api="blas")  # NumPy has a pool of its own
     torch.set_grad_enabled(False)
     limits = machine_limits()
     machine = f"{cpu_name()}, {native.target()}, {options.threads} threads, torch {torch.__version__}"

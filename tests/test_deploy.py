@@ -14,7 +14,6 @@ import torch_ext
 from torch_ext._library import LIBRARY_PATH, native
 
 X, OTHER = torch.randn(2, 3, 32, 32), torch.randn(3, 3, 45, 38)
-SAVED = Path(__file__).with_name("saved")
 
 
 @pytest.fixture(scope="module", params=["optimize", "quantize", "joined"])
@@ -95,24 +94,6 @@ def test_cpp_program_runs_a_saved_model_without_python(tmp_path):
     assert_near(torch.tensor([[float(line) for line in output.split()]]), fast(torch.ones(1, 3, 24, 24)), 1e-4)
     needed = subprocess.check_output(["readelf", "-d", LIBRARY_PATH, tmp_path / "run_model"], text=True)
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "python" in line]
-
-
-@pytest.mark.parametrize("kind", ["float", "int8"])
-def test_models_saved_by_the_first_release_still_load(kind):
-    """Never regenerate these files: they stand for what users have stored."""
-    x, expected = torch.load(SAVED / f"{kind}.sample.pt")
-    assert_near(torch.jit.load(SAVED / f"{kind}.torchscript.pt")(x), expected, 1e-4)
-    assert_near(torch.load(SAVED / f"{kind}.pickle.pt", weights_only=False)(x), expected, 1e-4)
-    torch.manual_seed(1)
-    model = ready(Tiny(8))
-    fresh = torch_ext.optimize(model, (x,)) if kind == "float" else torch_ext.quantize(model, [x])
-    fresh.load_state_dict(torch.load(SAVED / f"{kind}.state_dict.pt"))
-    assert_near(fresh(x), expected, 1e-4)
-
-
-def test_a_saved_model_with_joined_layers_still_loads():
-    x, expected = torch.load(SAVED / "joined.sample.pt")
-    assert_near(torch.jit.load(SAVED / "joined.torchscript.pt")(x), expected, 1e-4)
 
 
 def test_another_torch_release_is_named_with_its_cure():

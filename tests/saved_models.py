@@ -1,0 +1,111 @@
+"""The models behind the files in tests/saved. Pickles name these classes, and state_dicts their layers: change none."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_ext
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 8, 4, 4)
+        self.token, self.gain = nn.Parameter(torch.randn(1, 1, 8)), nn.Parameter(torch.rand(8) + 0.5)
+        self.norm, self.qkv, self.project = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 8)
+        self.query, self.key, self.value = (nn.Linear(8, 8) for _ in range(3))
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.patches(x).flatten(2).mT
+        x = torch.cat([self.token.expand(x.size(0), -1, -1), x], 1)
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind(0)
+        x = x + self.gain * self.project(((q @ k.mT / 2).softmax(-1) @ v).transpose(1, 2).flatten(2))
+        x = x + F.scaled_dot_product_attention(self.query(x), self.key(x), self.value(x))
+        return self.head(self.encoder(x)[:, 0])
+
+
+def unit(inputs, outputs, taps, stride=1, groups=1, activation=nn.SiLU):
+    conv = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation())
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.expand = unit(3, 8, 3, 2), unit(8, 16, 1, activation=nn.Hardswish)
+        self.depthwise, self.project = unit(16, 16, 5, groups=16), unit(16, 8, 1, activation=nn.Identity)
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 4, 1), nn.ReLU(True), nn.Conv2d(4, 16, 1), nn.Hardsigmoid()
+        )
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.depthwise(self.expand(x))
+        return self.head((self.project(y * self.gate(y)) + x).mean((2, 3)))
+
+
+class Detector(nn.Module):
+    """One stage, with a head that decodes its boxes in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.inner, self.down = unit(3, 8, 3, 2), unit(4, 4, 3), unit(12, 8, 3, 2)
+        self.merge, self.head = unit(16, 8, 1), nn.Conv2d(8, 12, 1)
+        self.register_buffer("anchors", torch.rand(1, 2, 1, 1, 2) + 1)
+
+    def forward(self, x):
+        fine = self.stem(x)
+        kept, other = fine.chunk(2, 1)
+        coarse = F.max_pool2d(self.down(torch.cat([kept, other, other + self.inner(other)], 1)), 3, 1, 1)
+        y = self.head(self.merge(torch.cat([fine, F.interpolate(coarse, scale_factor=2.0)], 1)))
+        batch, _, height, width = y.shape
+        y = y.view(batch, 2, 6, height, width).permute(0, 1, 3, 4, 2).contiguous().sigmoid()
+        y[..., 0] = y[..., 0] * 2 + torch.arange(width, dtype=y.dtype)
+        y[..., 2:4] = (y[..., 2:4] * 2) ** 2 * self.anchors
+        return y.view(batch, -1, 6)
+
+
+class InParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Excited(), nn.Linear(3, 2)
+
+    def forward(self, x):
+        y = self.body(x)
+        return self.head(y if bool(x.sum() > 0) else -y)
+
+
+class Transposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Sequential(nn.ConvTranspose2d(3, 6, 4, 2, 1), nn.BatchNorm2d(6), nn.ReLU())
+        self.along = nn.ConvTranspose1d(6, 2, 3, 2, 1, 1)
+
+    def forward(self, x):
+        return self.along(self.up(x).mean(2))
+
+
+class Packed(nn.Module):
+    """Built from our own modules, and not optimized."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = torch_ext.nn.Conv2d(3, 6, 3, padding="same")
+        weight = torch.randint(-128, 128, (4, 6, 3, 3), dtype=torch.int8)
+        self.qconv = torch_ext.nn.QuantizedConv(weight, 0.01, input_scale=0.05, input_zero_point=100, padding=1)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.qconv((x.repeat(1, 2, 1, 1) * 16 + 100).clamp(0, 255).to(torch.uint8)) + y[:, :4]
+
+
+MODELS = {
+    "transformer": Transformer,
+    "excited": Excited,
+    "detector": Detector,
+    "parts": InParts,
+    "transposed": Transposed,
+}

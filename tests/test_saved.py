@@ -1,0 +1,57 @@
+"""What earlier releases stored still loads. Never regenerate tests/saved: its files stand for what users hold."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from networks import Tiny, ready
+from saved_models import MODELS, Packed
+from support import assert_near
+
+import torch_ext
+
+SAVED = Path(__file__).with_name("saved")
+LOADERS = {
+    "torchscript.pt": torch.jit.load,
+    "pickle.pt": lambda path: torch.load(path, weights_only=False),
+    "pt2": lambda path: torch.export.load(path).module(),
+}
+
+
+def stored(suffix):
+    return sorted(path.name.removesuffix(f".{suffix}") for path in SAVED.glob(f"*.{suffix}"))
+
+
+@torch.no_grad()
+def assert_gives_its_sample(model, name):
+    x, expected = torch.load(SAVED / f"{name}.sample.pt")
+    # Float work between int8 layers differs between CPUs in its last bits, which can move a byte by one step.
+    assert_near(model(x), expected, 2e-2 if ".int8" in name else 1e-4)
+
+
+@pytest.mark.parametrize(("name", "suffix"), [(name, suffix) for suffix in LOADERS for name in stored(suffix)])
+def test_a_saved_model_gives_its_outputs(name, suffix):
+    assert_gives_its_sample(LOADERS[suffix](SAVED / f"{name}.{suffix}"), name)
+
+
+@pytest.mark.parametrize("name", stored("state_dict.pt"))
+def test_a_state_dict_fits_what_the_same_call_returns_now(name):
+    torch.manual_seed(1)
+    x, architecture = torch.randn(2, 3, 16, 16), name.split(".")[0]
+    if architecture == "packed":
+        fresh = Packed()
+    else:
+        model = ready(MODELS[architecture]() if architecture in MODELS else Tiny(8))
+        fresh = torch_ext.quantize(model, [x]) if "int8" in name else torch_ext.optimize(model, (x,))
+    fresh.load_state_dict(torch.load(SAVED / f"{name}.state_dict.pt"))
+    assert_gives_its_sample(fresh, name)
+
+
+@pytest.mark.parametrize("name", ["detector.float", "excited.int8", "parts.float"])
+def test_an_old_pickle_can_be_saved_again(name, tmp_path):
+    model = LOADERS["pickle.pt"](SAVED / f"{name}.pickle.pt")
+    torch.save(model, tmp_path / "again")
+    assert_gives_its_sample(LOADERS["pickle.pt"](tmp_path / "again"), name)
+    if name != "parts.float":
+        assert_gives_its_sample(torch.jit.trace(model, (torch.randn(1, 3, 8, 8),)), name)
+    assert_gives_its_sample(torch.jit.script(model), name)

@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow bench fuzz sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow bench fuzz fuzz-models sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -33,6 +33,9 @@ bench: build
 
 fuzz: build
 	$(BIN)/python tests/fuzz.py $(ARGS)
+
+fuzz-models: build
+	$(BIN)/python tests/graph_fuzz.py $(ARGS)
 
 SANITIZE := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := build/sanitize

@@ -232,6 +232,17 @@ def quantized_conv2d(rng, place=scrambled, **shape):
     assert_quantized_near(y, real, 0.03, 50)
 
 
+def quantized_linear(rng, place=scrambled):
+    activation, function = rng.choice(list(ACTIVATIONS.items()))
+    x = random_bytes([*(rng.randint(1, 9) for _ in range(rng.randrange(3))), rng.choice([1, 7, 64, 300])], torch.uint8)
+    w = random_bytes((rng.randint(1, 90), x.size(-1)), torch.int8)
+    scale, bias = (torch.rand(len(w)) + 0.5) / (5000 * w.size(1) ** 0.5), torch.randn(len(w))
+    real = function(F.linear(x.double() - 99, w.double()) * scale + bias)
+    operands = place(rng, x), pair(2, 99), place(rng, w), place(rng, scale / 2), place(rng, bias)
+    assert_sum_near(ops.quantized_linear(*operands, None, *activation), real)
+    assert_quantized_near(ops.quantized_linear(*operands, pair(0.03, 50), *activation), real, 0.03, 50)
+
+
 def elementwise(rng, place=scrambled):
     quantized, (activation, function) = rng.random() < 0.5, rng.choice(list(ACTIVATIONS.items()))
     batch, height, width = rng.randint(1, 3), rng.randint(1, 9), rng.randint(1, 9)
@@ -319,5 +330,5 @@ def three_body(rng, place=scrambled):
 CONVOLUTIONS = [conv2d, fused_conv2d, conv_int8, qconv, quantized_conv2d]
 ALL = [
     *(*CONVOLUTIONS, sparse_conv2d, conv2d_pair, conv2d_concat, conv_transpose2d, linear, compensation),
-    *(elementwise, interleave, max_pool, average_pool, matmul, three_body),
+    *(quantized_linear, elementwise, interleave, max_pool, average_pool, matmul, three_body),
 ]

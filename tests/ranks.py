@@ -21,6 +21,17 @@ class FailsOnLargeValues(torch.nn.Module):
         return {"double": x * 2, "sum": x.flatten(1).sum(1)}
 
 
+def refuse_on_the_last_rank():
+    if dist.get_rank() == dist.get_world_size() - 1:
+        raise ImportError("no module named 'only_at_the_root'")
+    return torch.nn.Identity().eval()
+
+
+class Unloadable(torch.nn.Module):
+    def __reduce__(self):
+        return refuse_on_the_last_rank, ()
+
+
 def convolutions(rank, root, group=None):
     w, bias = torch.randn(6, 2, 3, 3), torch.randn(6)
     for batch in (0, 1, 2, 7, 25):
@@ -43,10 +54,13 @@ def errors_reach_every_rank(rank, size):
     ]:
         with pytest.raises((RuntimeError, ValueError), match=message):
             distributed.conv2d(*(arguments if rank == 0 else (None, None)))
+    if size > 1:
+        with pytest.raises((RuntimeError, ImportError), match="only_at_the_root"):
+            distributed.SplitModel(Unloadable().eval() if rank == 0 else None)
     split = distributed.SplitModel(FailsOnLargeValues().eval() if rank == 0 else None)
     spoilt = x.clone()
     spoilt[-1] = 99
-    with pytest.raises((RuntimeError, ValueError), match=f"too large|rank {size - 1} failed"):
+    with pytest.raises((RuntimeError, ValueError), match="too large"):
         split(spoilt if rank == 0 else None)
     result = split(x if rank == 0 else None)
     assert torch.equal(result["double"], x * 2) if rank == 0 else result is None
@@ -82,6 +96,9 @@ def main(scenario):
         group = dist.new_group([1, 2])
         if rank > 0:
             convolutions(rank, 2, group)
+        else:
+            with pytest.raises(ValueError, match="rank 0 is not in the group"):
+                distributed.conv2d(None, None, root=2, group=group)
     dist.barrier()
     print(f"rank {rank} passed", flush=True)
     dist.destroy_process_group()

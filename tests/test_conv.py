@@ -10,6 +10,7 @@ import torch_ext
 from torch_ext._library import native
 
 WINOGRAD = [name for name in native.algorithms() if name.startswith("winograd")]
+NEVER_SKIP = ("generic", "sse")  # their vectors are too short for skipping zeros to pay
 
 
 def test_every_vector_tail(target):
@@ -105,6 +106,32 @@ def test_one_bad_value_reaches_only_the_windows_that_hold_it(target, algorithm, 
     assert_near(y, reference_conv(x, w, None, 1, [1]))
 
 
+@pytest.mark.parametrize("algorithm", WINOGRAD)
+@pytest.mark.parametrize("value", [-9999.0, 1e9, 3e37, float("nan")])
+@pytest.mark.parametrize(("taps", "stride", "dilation", "groups"), [(3, 1, 1, 1), (3, 1, 2, 2), (7, 2, 1, 1)])
+def test_an_outlier_stays_inside_the_windows_that_hold_it(target, algorithm, value, taps, stride, dilation, groups):
+    native.force_algorithm(algorithm)
+    x, w = torch.randn(2, 20, 23, 25), torch.randn(24, 20 // groups, taps, taps) / 10
+    window = (stride, [taps // 2], dilation, groups)
+    clean = ops.packed_conv2d(x, w, None, *window)
+    marked = torch.zeros_like(x)
+    x[1, 3, 9, 11], marked[1, 3, 9, 11] = value, 1
+    outside = reference_conv(marked, torch.ones_like(w), None, *window) == 0
+    y = ops.packed_conv2d(x, w, None, *window)
+    assert_near(y[outside], clean[outside])
+    assert_near(y, reference_conv(x, w, None, *window))
+    assert_same(y[0], clean[0])
+
+
+@pytest.mark.parametrize("spread", [8, 16, 30])
+def test_a_value_just_short_of_an_outlier_keeps_the_stated_bound(spread):
+    native.force_algorithm("winograd_4x4")
+    x, w = torch.randn(1, 64, 24, 24).sign(), torch.randn(64, 64, 3, 3)
+    x[:, :, ::6, ::6] *= spread
+    quiet = F.max_pool2d(x.abs().amax(1, keepdim=True), 3, 1).expand(1, 64, 22, 22) == 1
+    assert_near(ops.conv2d(x, w)[quiet], reference_conv(x, w)[quiet], 2e-4)
+
+
 def test_a_weight_that_is_not_finite_spoils_only_its_channel():
     x, w = torch.randn(1, 32, 16, 16), torch.randn(32, 32, 3, 3)
     w[5, 0, 1, 1] = float("inf")
@@ -156,8 +183,9 @@ def test_no_work_goes_to_pytorchs_kernels():
     x, w = torch.randn(2, 8, 12, 12), torch.randn(8, 8, 3, 3)
     with torch.profiler.profile() as profile:
         ops.bmm(ops.max_pool2x2(ops.conv2d(x, w))[0], torch.ones(8, 5, 5).mT)
-    names = {event.name for event in profile.events() if event.cpu_parent and "torch_ext" in event.cpu_parent.name}
-    assert not names
+    ours = [event for event in profile.events() if event.name.startswith("torch_ext::")]
+    assert [event.name for event in ours] == ["torch_ext::conv2d", "torch_ext::max_pool2x2", "torch_ext::bmm"]
+    assert not [child.name for event in ours for child in event.cpu_children]
 
 
 def test_subnormals_are_not_flushed():
@@ -188,18 +216,28 @@ def test_functional_forms_match_pytorchs(padding):
         assert_near(torch_ext.functional.conv1d(*arguments), F.conv1d(*arguments))
 
 
+def count_sparse_products(call):
+    torch.set_num_threads(1)  # each thread counts its own
+    before = native.sparse_products()
+    return call(), native.sparse_products() - before
+
+
 @pytest.mark.parametrize("taps", [1, 3])
 def test_skipping_zeros_changes_no_value(target, taps):
     """The plain operator keeps no weights, and so never skips."""
     native.force_algorithm("direct")
     x, w = channels_last((torch.randn(2, 300, 9, 9) - 0.7).relu()), torch.randn(200, 300, taps, taps)
-    assert_same(ops.packed_conv2d(x, w, None, 1, 1), ops.conv2d(x, w, None, 1, 1))
+    skipping, skipped = count_sparse_products(lambda: ops.packed_conv2d(x, w, None, 1, 1))
+    dense, not_skipped = count_sparse_products(lambda: ops.conv2d(x, w, None, 1, 1))
+    assert_same(skipping, dense)
+    assert (skipped > 0) == (target not in NEVER_SKIP) and not_skipped == 0
 
 
 @pytest.mark.parametrize("weight", [float("nan"), float("inf")])
 def test_zeros_are_multiplied_by_weights_that_are_not_finite(target, weight):
     x, w = channels_last(torch.zeros(1, 64, 8, 8)), torch.randn(128, 64, 1, 1)
-    assert not ops.packed_conv2d(x, w).any()
+    y, skipped = count_sparse_products(lambda: ops.packed_conv2d(x, w))
+    assert not y.any() and (skipped > 0) == (target not in NEVER_SKIP)
     w[77, 5] = weight
     assert_same(ops.packed_conv2d(x, w), F.conv2d(x, w))
 

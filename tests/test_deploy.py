@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import ATEN_KERNELS, Joined, Tiny, assert_same_behaviour, operators_run, ready
+from networks import Joined, Tiny, ready
 from support import ROOT, assert_near, assert_same, run_python
 
 import torch_ext
@@ -68,18 +68,6 @@ def test_export_saves_and_loads(fast, tmp_path):
 def test_aot_inductor(fast, tmp_path):
     package = torch._inductor.aoti_compile_and_package(exported(fast), package_path=str(tmp_path / "model.pt2"))
     assert_near(torch._inductor.aoti_load_package(package)(OTHER), fast(OTHER))
-
-
-def test_compile_backend_follows_sizes_and_weights():
-    torch.compiler.reset()
-    model = ready(Tiny())
-    compiled = torch.compile(model, backend="torch_ext")
-    for x in (X, OTHER, torch.randn(4, 3, 50, 21)):
-        assert_same_behaviour(compiled, model, x)
-        assert not ATEN_KERNELS & set(operators_run(compiled, x))
-    model.load_state_dict(ready(Tiny()).state_dict())
-    assert_same_behaviour(compiled, model, OTHER)
-    assert_near(compiled(X), model(X).detach(), 1e-4)  # with grad mode on
 
 
 def test_cpp_program_runs_a_saved_model_without_python(tmp_path):

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, channels_last, ops
+from support import assert_near, assert_same, channels_last, ops
 
 import torch_ext
 
@@ -44,3 +44,9 @@ def test_functional_form():
     assert ops.max_pool2x2(torch.empty(0, 3, 4, 4)).shape == (0, 3, 2, 2)
     with pytest.raises(RuntimeError, match="return_indices"):
         torch_ext.functional.max_pool2d(x, 2, return_indices=True)
+
+
+@pytest.mark.parametrize("size", [(1, 3_000_000), (3_000_000, 1), (1700, 1700)])
+def test_a_long_mean_keeps_the_tolerance(target, size):
+    x = torch.rand(1, 1, *size) / 10 + 0.7
+    assert_near(ops.global_avg_pool2d(x), x.double().mean((2, 3), keepdim=True))

@@ -1,5 +1,6 @@
 """Loads the operators, after making sure that they were built for this PyTorch."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -27,4 +28,7 @@ from torch_ext import _C as native  # noqa: E402  (it links the library that was
 
 native.target()  # reads TORCH_EXT_ISA, and raises if it names no target
 ops = torch.ops.torch_ext
-torch.fx.node.has_side_effect(ops.check_sizes.default)
+for _check in (ops.check_sizes, ops.check_dtype, ops.check_layout):
+    torch.fx.node.has_side_effect(_check.default)
+# GNU OpenMP hangs in a child whose parent had a pool, and we may have started one where PyTorch would not have.
+os.register_at_fork(before=native.release_threads)

@@ -6,13 +6,18 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_ext._library import native
+from torch_ext._runtime.weights import Watch
+
+
+def _storages(weights: Any) -> list[int]:
+    plain = (weight for weight in weights if type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu)
+    return [weight.untyped_storage()._cdata for weight in plain if torch._C._has_storage(weight)]
 
 
 def forget_packings(weights: Any) -> None:
     """They are made again on next use."""
-    for weight in weights:
-        if type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu and torch._C._has_storage(weight):
-            native.forget_weight(weight.untyped_storage()._cdata)
+    for storage in _storages(weights):
+        native.forget_weight(storage)
 
 
 class KeepsPackedWeights(torch.nn.Module):
@@ -33,7 +38,9 @@ class KeepsPackedWeights(torch.nn.Module):
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # Fused optimizers, and those that write through .data, bump no version.
     if not torch.compiler.is_compiling():
-        forget_packings(weight for group in optimizer.param_groups for weight in group["params"])
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        forget_packings(weights)
+        Watch.expire(_storages(weights))
 
 
 register_optimizer_step_post_hook(_after_optimizer_step)

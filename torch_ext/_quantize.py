@@ -56,10 +56,11 @@ def quantize(
     `keep_float` names submodules that stay in float32. The result's `report` gives each layer's error, to choose them.
     """
     # torch.export takes a second to import.
-    from torch_ext._graph.calibrate import Calibrator
-    from torch_ext._graph.int8 import Int8Plan, Int8Rewriter
-    from torch_ext._graph.partition import check_model, partition
-    from torch_ext._graph.report import layer_name
+    from torch_ext._capture.partition import check_model, partition
+    from torch_ext._capture.process import for_inference, our_turn
+    from torch_ext._int8.calibrate import Calibrator
+    from torch_ext._int8.rewrite import Int8Plan, Int8Rewriter
+    from torch_ext._passes.report import layer_name
 
     check_model(model, "quantize")
     kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
@@ -69,11 +70,12 @@ def quantize(
         raise TypeError("quantize: batches must be an iterable of batches; for a single one, pass [batch]")
     calls = (_as_call(model, batch) for batch in (_with_progress(batches) if progress else batches))
 
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with for_inference():
         first = next(calls, None)
         if first is None:
             raise ValueError("quantize: batches is empty; calibration needs at least one batch")
-        whole = partition(model, *first)
+        with our_turn():  # not for longer: the batches may come from a thread that compiles
+            whole = partition(model, *first)
 
         def plan_of(name: str) -> Int8Plan:
             return Int8Plan(

@@ -44,6 +44,8 @@ class _Team:
     """The ranks of a group by their global numbers, the root first."""
 
     def __init__(self, root: int, group: Any) -> None:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"torch_ext.distributed: rank {dist.get_rank()} is not in the group, and must not call")
         ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if dist.is_initialized() else [0]
         if root not in ranks:
             raise ValueError(f"torch_ext.distributed: root must be one of the group's global ranks {ranks}, got {root}")
@@ -51,6 +53,24 @@ class _Team:
         self.ranks = [root, *(rank for rank in ranks if rank != root)]
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.is_root = self.rank == root
+
+    def job_from_root(self, make: Callable[[], Any]) -> Any:
+        """Like `from_root`, for the user's objects. If any rank cannot unpickle them, every rank raises."""
+        if len(self.ranks) == 1:
+            return make()
+        made: list[Any] = []
+
+        def pickled() -> bytes:
+            made.append(make())
+            return pickle.dumps(made[0])
+
+        message, error = self.from_root(pickled), None
+        try:
+            made = made or [pickle.loads(message)]
+        except Exception as caught:  # unpickling runs any code
+            error = caught
+        self.raise_if_any_failed(error, "could not unpickle the root's job")
+        return made[0]
 
     def from_root(self, make: Callable[[], Any]) -> Any:
         """What `make` returns at the root, on every rank. If it raises there, every rank raises."""
@@ -70,13 +90,14 @@ class _Team:
             raise RuntimeError(f"torch_ext.distributed: the root (rank {self.root}) failed with {message[1]}")
         return value if self.is_root else pickle.loads(message[0])
 
-    def raise_if_any_failed(self, error: Exception | None) -> None:
+    def raise_if_any_failed(self, error: Exception | None, what: str = "failed on its share of the batch") -> None:
         failed = torch.tensor([-1 if error is None else self.rank])
         dist.all_reduce(failed, dist.ReduceOp.MAX, self.group)
-        if error is not None:
-            raise error
-        if failed >= 0:
-            raise RuntimeError(f"torch_ext.distributed: rank {int(failed)} failed on its share of the batch")
+        if failed < 0:
+            return
+        cause = [f"{type(error).__name__}: {error}"]
+        dist.broadcast_object_list(cause, int(failed), self.group)
+        raise error or RuntimeError(f"torch_ext.distributed: rank {int(failed)} {what}: {cause[0]}")
 
     def pieces(self, rank: int, batch: int) -> list[slice]:
         """The root's share is never the smaller, as it needs no transfer."""
@@ -226,7 +247,7 @@ def conv2d(
             groups,
         )
 
-    arguments = team.from_root(layer)
+    arguments = team.job_from_root(layer)
     return _split(team, lambda x: functional.conv2d(x, *arguments), (input,))
 
 
@@ -244,7 +265,7 @@ class SplitModel:
                 raise ValueError("torch_ext.distributed.SplitModel: the root must pass a module in eval mode")
             return model
 
-        self._model = self._team.from_root(checked)
+        self._model = self._team.job_from_root(checked)
 
     def __call__(self, *inputs: Tensor | None) -> Any:
         return _split(self._team, self._model, inputs)

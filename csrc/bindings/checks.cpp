@@ -31,13 +31,13 @@ std::string dtype_name(at::ScalarType dtype) {
   }
 }
 
-std::string dtype_names(std::initializer_list<at::ScalarType> dtypes) {
+}  // namespace
+
+std::string dtype_names(c10::ArrayRef<at::ScalarType> dtypes) {
   std::string names;
   for (const at::ScalarType dtype : dtypes) names += (names.empty() ? "" : " or ") + dtype_name(dtype);
   return names;
 }
-
-}  // namespace
 
 void Checks::rank(const char* name, const Tensor& tensor, int64_t wanted, const char* dimensions) const {
   TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, got None");

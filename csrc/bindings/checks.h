@@ -20,6 +20,9 @@ inline constexpr int64_t kLargestWindowValue = INT32_MAX;
 // and products of it with a few small sizes stay inside int64.
 inline constexpr int64_t kLargestSize = int64_t{1} << 44;
 
+// As Python spells them, with "or" between.
+std::string dtype_names(c10::ArrayRef<at::ScalarType> dtypes);
+
 class Checks {
  public:
   // Tensors must be on the device of `first`.

@@ -8,7 +8,11 @@
 #include "bindings/guarded_allocator.h"
 #include "bindings/weight_cache.h"
 #include "ops/conv/plan.h"
+#include "ops/conv/sparsity.h"
 #include "ops/settings.h"
+
+// Declared here, since clang-tidy has no omp.h.
+extern "C" int omp_pause_resource_all(int kind);
 
 namespace torch_ext::controls {
 
@@ -24,6 +28,12 @@ void clear_cache() {
 }
 
 void forget_weight(uintptr_t storage) { torch_ext::forget_weight(std::bit_cast<const void*>(storage)); }
+
+void release_threads() {
+  constexpr int kSoftPause = 1;  // it keeps the settings
+  omp_pause_resource_all(kSoftPause);
+}
+
 int64_t packed_bytes() { return packed_weight_bytes(); }
 int64_t recycled_bytes() { return static_cast<int64_t>(torch_ext::recycled_bytes()); }
 
@@ -31,6 +41,8 @@ void force_target(const std::string& name) { torch_ext::force_target(name); }
 void force_algorithm(const std::string& name) { torch_ext::force_algorithm(name); }
 void guard_outputs(const std::string& side) { torch_ext::guard_outputs(side); }
 std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
+
+int64_t sparse_products() { return torch_ext::sparse_products; }
 
 std::vector<std::string> algorithms() {
   const auto names = algorithm_names();

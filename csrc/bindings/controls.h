@@ -15,6 +15,7 @@ bool is_strict();
 
 void clear_cache();
 void forget_weight(uintptr_t storage);
+void release_threads();
 int64_t packed_bytes();
 int64_t recycled_bytes();
 
@@ -24,6 +25,7 @@ void force_algorithm(const std::string& name);
 void guard_outputs(const std::string& side);
 std::vector<std::string> algorithms();
 std::string latest_algorithm();
+int64_t sparse_products();
 int64_t threads_that_run();
 double run_peak_loop(bool float64, int64_t iterations);  // on every thread; returns the multiply-adds done
 

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_strict", is_strict);
   module.def("clear_cache", clear_cache);
   module.def("forget_weight", forget_weight);
+  module.def("release_threads", release_threads);
   module.def("packed_bytes", packed_bytes);
   module.def("recycled_bytes", recycled_bytes);
   module.def("force_target", force_target);
@@ -18,6 +19,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("guard_outputs", guard_outputs);
   module.def("algorithms", algorithms);
   module.def("latest_algorithm", latest_algorithm);
+  module.def("sparse_products", sparse_products);
   module.def("threads_that_run", threads_that_run);
   module.def("run_peak_loop", run_peak_loop);
 }

@@ -114,6 +114,18 @@ struct WinogradInputJob {
   int64_t point_stride = 0;
 };
 
+// Judges a row of Winograd tiles, which has `width` outputs, by the input of one group.
+template <class T>
+struct OutlierJob {
+  const T* input = nullptr;
+  int64_t row_stride = 0;
+  int64_t pixel_stride = 0;
+  int64_t channels = 0;
+  Window down, across;  // of one tile, with no dilation or padding
+  int64_t width = 0;
+  bool* spoiled = nullptr;  // for each tile
+};
+
 // Transforms `count` pieces of filter, a whole number of vectors. A null tap is zero.
 template <class T>
 struct WinogradFilterJob {
@@ -137,6 +149,7 @@ struct WinogradOutputJob {
   int64_t row_stride = 0;
   int64_t pixel_stride = 0;
   int64_t channel = 0;
+  bool* spoiled = nullptr;  // set for each tile with a float sum that is not finite
 };
 
 template <class T>

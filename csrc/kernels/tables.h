@@ -6,6 +6,7 @@
 #include "kernels/gemm.h"
 #include "kernels/max_pool.h"
 #include "kernels/narrow_products.h"
+#include "kernels/outliers.h"
 #include "kernels/peak.h"
 #include "kernels/planar.h"
 #include "kernels/sparse_gemm.h"
@@ -39,6 +40,7 @@ template <class T>
 constexpr FloatKernels<T> float_kernels() {
   return {product_kernels<FloatFormat<T>>(std::make_integer_sequence<int, kWinogradTileCount>{}),
           narrow_products<T>,
+          find_outliers<T>,
           pool_kernels<T>(),
           three_body<T, int32_t>,
           three_body<T, int64_t>,

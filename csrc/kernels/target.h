@@ -33,7 +33,7 @@ template <class F>
 struct WinogradKernels {
   void (*filter)(const WinogradFilterJob<typename F::Real>&) = nullptr;
   void (*input)(const WinogradInputJob<typename F::Operand>&) = nullptr;
-  bool (*output)(const WinogradOutputJob<F>&) = nullptr;  // false if a sum was not finite
+  void (*output)(const WinogradOutputJob<F>&) = nullptr;
 };
 
 template <class F>
@@ -58,6 +58,7 @@ template <class T>
 struct FloatKernels {
   ProductKernels<FloatFormat<T>> product;
   void (*narrow_products)(const Product<T>&) = nullptr;  // columns fit one vector
+  void (*find_outliers)(const OutlierJob<T>&) = nullptr;
   PoolKernels<T> pool;
   void (*three_body_32)(const ThreeBodyJob<T, int32_t>&) = nullptr;
   void (*three_body_64)(const ThreeBodyJob<T, int64_t>&) = nullptr;

@@ -76,12 +76,12 @@ class Winograd {
   }
 
   template <class F>
-  [[gnu::flatten]] static bool output(const WinogradOutputJob<F>& shared) {
+  [[gnu::flatten]] static void output(const WinogradOutputJob<F>& shared) {
     using V = Sums<F>;
     const WinogradOutputJob<F> job = shared;
     const typename F::Epilogue epilogue = *job.epilogue;
-    V poison{};  // stays zero until it meets a NaN or an infinity
     for (int64_t left = 0, tile = 0; left < job.width; left += Across::kOutputs, ++tile) {
+      V poison{};  // stays zero until it meets a NaN or an infinity
       for (int64_t c = 0; c < job.columns; c += kLanesOf<V>) {
         const typename F::Sum* sums = job.sums + tile * job.tile_stride + c;
         const auto read = [&](int y, int x) { return load<V>(sums + (y * Across::kPoints + x) * job.point_stride); };
@@ -106,10 +106,8 @@ class Winograd {
             read, [](auto axis, const V* from, V* to) { axis.output(from, to); }, write,
             smaller(Down::kOutputs, job.rows));
       }
+      if (!F::kInteger && any(bits_as<Ints>(poison != 0))) job.spoiled[tile] = true;
     }
-    bool finite = true;
-    unroll<kLanesOf<V>>([&](auto lane) { finite &= poison[lane] == 0; });
-    return finite;
   }
 };
 

@@ -34,6 +34,20 @@ inline V abs(V x) {
   return max(-x, x);
 }
 
+// Of lanes that hold no NaN.
+template <class V>
+inline Element<V> largest_lane(V value) {
+  if constexpr (kLanesOf<V> == 2) {
+    return value[0] > value[1] ? value[0] : value[1];
+  } else {
+    struct Halves {
+      VecOf<Element<V>, kLanesOf<V> / 2> low, high;
+    };
+    const auto [low, high] = bits_as<Halves>(value);
+    return largest_lane(max(low, high));
+  }
+}
+
 // The larger of the two, or NaN if either is.
 template <class V>
 inline V max_or_nan(V a, V b) {

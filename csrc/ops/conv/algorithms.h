@@ -24,8 +24,7 @@ template <class F>
 void planar_conv(const Context& context, const ConvProblem<F>& problem);
 
 // For stride 1 or, in floats with one group and no dilation, one below the filter's size.
-// False if a sum was not finite: the transforms have then smeared it over its tile.
 template <class F>
-bool winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile);
+void winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile);
 
 }  // namespace torch_ext

@@ -33,20 +33,12 @@ Choice choose(const Context& context, const ConvProblem<F>& problem, int winogra
   return {context, plan};
 }
 
-template <class F>
-bool plan_and_run(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
-  const Choice choice = choose<F>(context, problem, winograd_tiles);
-  return run_plan<F>(choice.context, problem, choice.plan);
-}
-
 }  // namespace
 
 template <class T>
 void float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
-  // Winograd gives up on a NaN or an infinity, which must reach only the outputs whose window holds it.
-  if (context.strict || !plan_and_run<FloatFormat<T>>(context, problem, kWinogradTileCount)) {
-    plan_and_run<FloatFormat<T>>(context, problem, 0);
-  }
+  const Choice choice = choose<FloatFormat<T>>(context, problem, context.strict ? 0 : kWinogradTileCount);
+  run_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
 }
 
 bool float_conv_pair(const Context& context, const ConvProblem<Float32>& first, const ConvProblem<Float32>& second) {

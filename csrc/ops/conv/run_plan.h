@@ -38,9 +38,8 @@ void finish_empty_sums(const Context& context, const ConvProblem<F>& problem) {
   });
 }
 
-// False if Winograd met a sum that is not finite.
 template <class F>
-bool run_plan(const Context& context, const ConvProblem<F>& problem, const Plan& plan) {
+void run_plan(const Context& context, const ConvProblem<F>& problem, const Plan& plan) {
   latest_algorithm() = algorithm_name(plan);
   if (problem.shape.in_channels == 0) {
     finish_empty_sums<F>(context, problem);
@@ -51,9 +50,8 @@ bool run_plan(const Context& context, const ConvProblem<F>& problem, const Plan&
   } else if (plan.algorithm == Algorithm::planar) {
     planar_conv<F>(context, problem);
   } else if constexpr (!std::is_same_v<F, Quads>) {
-    return winograd_conv<F>(context, problem, plan.tile);
+    winograd_conv<F>(context, problem, plan.tile);
   }
-  return true;
 }
 
 }  // namespace torch_ext

@@ -56,7 +56,11 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
   return kSparseVectors + 1;
 }
 
+// How many the calling thread has run. They change no value, so only this can tell a test that they do run.
+inline thread_local int64_t sparse_products = 0;
+
 inline void multiply_sparse(const Context& context, const GemmJob<Float32>& job, int64_t panels, int64_t panel_stride) {
+  ++sparse_products;
   const Scratch<float> partial_sums(job.rows * job.sums_stride);
   multiply_in_chunks(job, [&](const GemmJob<Float32>& chunk) {
     context.target->common->sparse_gemm({chunk, panels, panel_stride, partial_sums.data()});

@@ -1,9 +1,8 @@
 // Winograd convolution, one box of tiles at a time: transform its input, multiply at each point of the
 // tile, and transform back. A dilated convolution is an undilated one on each phase of the image.
 // A strided one is an unstrided one on cells of stride x stride pixels, whose channels are laid side by side.
-#include <atomic>
-
 #include "ops/conv/algorithms.h"
+#include "ops/conv/direct.h"
 #include "ops/conv/output_block.h"
 #include "ops/conv/panel_weights.h"
 #include "ops/conv/patch.h"
@@ -44,7 +43,7 @@ class WinogradConv {
     point_depth_ = volume(pieces_) * run_length_ + F::kUnit;
   }
 
-  bool run() const {
+  void run() const {
     const int64_t depth = tile_.points() * point_depth_;
     const int64_t weight_count = checked_product(depth, panels_.padded_columns());
     const int64_t phases = volume(phases_);
@@ -62,14 +61,12 @@ class WinogradConv {
     const PanelWeights<Weight, decltype(pack)> weights(
         context_, problem_.filter, {.kernel = &kernels_, .groups = shape_.groups, .cell = cell_}, panels_, depth,
         blocks.boxes() * phases <= smaller(threads.count, kPrivatePackings), pack);
-    std::atomic<bool> finite = true;
     threads.share(blocks.tasks() * phases, [&](int64_t i) {
       const int64_t task = i % blocks.tasks();
       const int64_t phase = i / blocks.tasks();
       const Extents shift{0, 0, phase / phases_[kWidth], phase % phases_[kWidth]};
-      if (finite && !compute(blocks.box(task), shift, blocks.slice(task), weights)) finite = false;
+      compute(blocks.box(task), shift, blocks.slice(task), weights);
     });
-    return finite;
   }
 
  private:
@@ -118,7 +115,7 @@ class WinogradConv {
   }
 
   template <class Weights>
-  bool compute(Box box, const Extents& phase, Range slice, const Weights& weights) const {
+  void compute(Box box, const Extents& phase, Range slice, const Weights& weights) const {
     // Piece p of tile t reads the transformed input of tile t + p, so the grid of those is a little larger.
     Region region;
     Extents grid{};
@@ -129,7 +126,7 @@ class WinogradConv {
       const Window& window = shape_.axes[axis];
       const int64_t size = axes_[axis].outputs;
       const int64_t first = phase[axis] + box[axis].begin * size * window.dilation;
-      if (first >= window.output) return true;
+      if (first >= window.output) return;
       pixels[axis] = smaller(box[axis].size() * size, ceil_div(window.output - first, window.dilation));
       box[axis].end = box[axis].begin + ceil_div(pixels[axis], size);
       grid[axis] = box[axis].size() + pieces_[axis] - 1;
@@ -149,8 +146,11 @@ class WinogradConv {
     const int64_t point_stride = (ceil_div(written, kLine) | 1) * kLine;
     const Extents grid_strides = dense_strides(grid, (tile_.points() | 1) * point_stride);
     const Scratch<Operand> transformed(volume(grid) * grid_strides[kWidth]);
+    const int64_t first_group = panels_.group(slice.begin);
+    const Scratch<bool> uneven(tiles * (panels_.group(slice.end - 1) + 1 - first_group));
     {
       const Patch<Operand> patch(context_, shape_, problem_.input, region, inputs, inputs.size());
+      if constexpr (!F::kInteger) judge(patch, extents, pixels, uneven.data());
       for_each_row(grid, [&](Extents row) {
         Operand* output = &transformed[offset_of(row, grid_strides)];
         row[kHeight] *= tile_.vertical.outputs * cell_[kHeight];
@@ -170,7 +170,7 @@ class WinogradConv {
     const Scratch<Weight> fresh_weights(weights.scratch_size());
     const Scratch<int64_t> output_pixels(volume(pixels));
     list_offsets(pixels, layout.strides, first_pixel, output_pixels.data());
-    bool finite = true;
+    const Scratch<bool> spoiled(tiles);
     for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
       const FilterColumns columns = panels_.columns(panel);
       const int64_t width = columns.width;
@@ -198,17 +198,75 @@ class WinogradConv {
         job.weights = next;
       }
 
+      if constexpr (!F::kInteger)
+        std::copy_n(&uneven[(panels_.group(panel) - first_group) * tiles], tiles, spoiled.data());
       for_each_row(extents, [&](Extents row) {
-        const int64_t first_sum = offset_of(row, dense_strides(extents, width));
+        const int64_t first_tile = offset_of(row, dense_strides(extents, 1));
         row[kHeight] *= tile_.vertical.outputs;
-        finite &= kernels_.output({&sums[first_sum], width, sums_stride, pixels[kHeight] - row[kHeight], pixels[kWidth],
-                                   columns.channels.size(), output.epilogue(),
-                                   output.origin() + offset_of(row, output.strides()), output.strides()[kHeight],
-                                   output.strides()[kWidth], columns.channels.begin});
+        kernels_.output({&sums[first_tile * width], width, sums_stride, pixels[kHeight] - row[kHeight], pixels[kWidth],
+                         columns.channels.size(), output.epilogue(), output.origin() + offset_of(row, output.strides()),
+                         output.strides()[kHeight], output.strides()[kWidth], columns.channels.begin,
+                         &spoiled[first_tile]});
       });
       output.flush(context_);
+      if constexpr (!F::kInteger) {
+        if (std::count(spoiled.data(), spoiled.data() + tiles, true) > 0) recompute(box, phase, panel, spoiled.data());
+      }
     }
-    return finite;
+  }
+
+  // Marks, for each group of the patch in turn, the tiles whose input holds an outlier.
+  void judge(const Patch<Operand>& patch, const Extents& tiles, const Extents& pixels, bool* uneven) const {
+    const auto tile_window = [&](int axis, int64_t outputs) {
+      const int64_t cells = pieces_[axis] * axes_[axis].taps + axes_[axis].outputs - 1;
+      return Window{cells * cell_[axis], outputs, shape_.axes[axis].taps, cell_[axis]};
+    };
+    const Extents& strides = patch.strides();
+    for (int64_t channel = 0; channel < strides[kWidth]; channel += shape_.group_inputs()) {
+      for_each_row(tiles, [&](Extents row) {
+        const int64_t top = row[kHeight] * tile_.vertical.outputs;
+        row[kHeight] = top * cell_[kHeight];
+        context_.floats<Real>().find_outliers(
+            {patch.data() + offset_of(row, strides) + channel, strides[kHeight], strides[kWidth], shape_.group_inputs(),
+             tile_window(kHeight, smaller(tile_.vertical.outputs, pixels[kHeight] - top)),
+             tile_window(kWidth, tile_.horizontal.outputs), pixels[kWidth], uneven});
+        uneven += tiles[kWidth];
+      });
+    }
+  }
+
+  // Computes one panel of the box's spoiled tiles again, directly, so that each output sees only its own window.
+  void recompute(const Box& box, const Extents& phase, int64_t panel, const bool* spoiled) const {
+    ConvProblem<F> part = problem_;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      Window& window = part.shape.axes[axis];
+      window.output = ceil_div(window.output - phase[axis], window.dilation);
+      window.padding -= phase[axis];
+      window.stride *= window.dilation;
+      part.output.strides[axis] *= window.dilation;
+    }
+    Context alone = context_;
+    alone.threads.count = 1;
+    const Direct<F> direct(alone, part);
+    const auto weights = direct.weights(true);
+    const Extents extents = extents_of(box);
+    for_each_row(extents, [&](Extents tile) {
+      const bool* const row = spoiled + offset_of(tile, dense_strides(extents, 1));
+      const bool* const end = row + extents[kWidth];
+      for (const bool* first = std::find(row, end, true); first != end; first = std::find(first, end, true)) {
+        tile[kWidth] = first - row;
+        first = std::find(first, end, false);
+        Box pixels;
+        for (int axis = 0; axis < kAxes; ++axis) {
+          const int64_t last = axis == kWidth ? first - row : tile[axis] + 1;
+          pixels[axis] = {(box[axis].begin + tile[axis]) * axes_[axis].outputs,
+                          smaller((box[axis].begin + last) * axes_[axis].outputs, part.shape.axes[axis].output)};
+        }
+        const int64_t origin =
+            offset_of(phase, problem_.output.strides) + offset_of(corner_of(pixels), part.output.strides);
+        direct.compute(pixels, {panel, panel + 1}, weights, {part.epilogue, part.output, origin});
+      }
+    });
   }
 
   const Context& context_;
@@ -230,12 +288,12 @@ class WinogradConv {
 }  // namespace
 
 template <class F>
-bool winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile) {
-  return WinogradConv<F>(context, problem, tile).run();
+void winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile) {
+  WinogradConv<F>(context, problem, tile).run();
 }
 
-template bool winograd_conv<Float32>(const Context&, const ConvProblem<Float32>&, int);
-template bool winograd_conv<Float64>(const Context&, const ConvProblem<Float64>&, int);
-template bool winograd_conv<Pairs>(const Context&, const ConvProblem<Pairs>&, int);
+template void winograd_conv<Float32>(const Context&, const ConvProblem<Float32>&, int);
+template void winograd_conv<Float64>(const Context&, const ConvProblem<Float64>&, int);
+template void winograd_conv<Pairs>(const Context&, const ConvProblem<Pairs>&, int);
 
 }  // namespace torch_ext

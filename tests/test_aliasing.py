@@ -1,0 +1,132 @@
+"""Memory that the model shares stays shared, and nothing else is."""
+
+import pytest
+import torch
+from networks import Lambda, assert_same_behaviour, operators_run
+from support import assert_near, channels_last
+from torch import nn
+
+from torch_ext import optimize, quantize
+
+X = torch.randn(2, 3, 10, 10)
+
+
+def with_convs(function):
+    return Lambda(function, a=nn.Conv2d(3, 8, 3, padding=1), b=nn.Conv2d(8, 8, 1))
+
+
+def through(view):
+    def write(self, x):
+        y = self.a(x)
+        view(y).clamp_(max=9)  # the example is too small for this to show
+        return self.b(y)
+
+    return with_convs(write)
+
+
+VIEWS = {
+    "flatten": lambda y: y.flatten(1),
+    "contiguous": lambda y: y.contiguous(),
+    "a cast that changes nothing": lambda y: y.float(),
+    "a reshape that copies": lambda y: y.mT.reshape(-1),
+    "a crop, which a reshape copies": lambda y: y[..., 1:].reshape(y.size(0), -1),
+    "pixels as rows": lambda y: y.permute(0, 2, 3, 1).reshape(-1, 8),
+    "einsum": lambda y: torch.einsum("abcd->dcba", y),
+    "a chunk": lambda y: y.chunk(2, 1)[1],
+}
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_write_reaches_the_base_exactly_where_it_did(view, layout):
+    model = through(VIEWS[view])
+    fast = optimize(model, (layout(X),))
+    for shape in [(2, 3, 10, 10), (2, 3, 13, 6)]:
+        x = layout(torch.randn(shape) * 50)
+        assert_same_behaviour(fast, model, x)
+        assert "aten::convolution" not in operators_run(fast, x)
+
+
+def test_a_layout_that_would_change_what_a_write_reaches_is_refused():
+    fast = optimize(through(VIEWS["flatten"]), (X,))
+    for runner in (fast, torch.jit.script(fast)):
+        with pytest.raises(RuntimeError, match="depends on them"):
+            runner(channels_last(X))
+
+
+def views_a_part(self, x):
+    y = self.a(x)
+    if x.sum() < 1e9:  # it keeps the model in Python
+        y.permute(0, 2, 3, 1).reshape(-1, 8).mul_(2)
+    return y
+
+
+def test_a_part_follows_the_layout_of_its_input():
+    model = with_convs(views_a_part)
+    fast = optimize(model, (X,))
+    for x in (X, channels_last(X)) * 2:
+        assert_same_behaviour(fast, model, x)
+    assert "aten::convolution" not in operators_run(fast, x)
+
+
+def reads_before_and_after(self, x):
+    y = self.a(x)
+    early = self.b(y)
+    y[:, :4] *= -2
+    return early + self.b(y).relu()
+
+
+def test_a_layer_is_never_moved_across_a_write():
+    model = with_convs(reads_before_and_after)
+    assert_same_behaviour(optimize(model, (X,)), model, X)
+    assert_near(quantize(model, [X], progress=False)(X), model(X).detach(), 0.05)
+
+
+def shares(self, x):
+    y = self.a(x)
+    return y, y[:, 1], y.flatten(2), y.clone(), x[0], x.clone()
+
+
+@pytest.mark.parametrize("convert", [lambda fast: fast, torch.jit.script])
+def test_outputs_share_memory_as_the_models_do(convert):
+    x = torch.randn(3, 3, 7, 5)
+    with torch.no_grad():
+        results = [*convert(optimize(with_convs(shares), (X,)))(x), x]
+    addresses = [result.untyped_storage().data_ptr() for result in results]
+    assert [addresses.index(address) for address in addresses] == [0, 0, 0, 3, 4, 5, 4]
+
+
+def writes_after_a_break(self, x):
+    y = self.a(x)
+    rows, bias = y.flatten(2), self.b.bias[:2]
+    torch._dynamo.graph_break()
+    rows.mul_(2)
+    bias.add_(1)
+    return self.b(y)
+
+
+@torch.no_grad()
+def test_views_outlive_a_graph_break():
+    model, twin = with_convs(writes_after_a_break), with_convs(writes_after_a_break)
+    twin.load_state_dict(model.state_dict())
+    compiled = torch.compile(model, backend="torch_ext")
+    for _ in range(3):
+        assert_near(compiled(X), twin(X), 1e-4)
+    assert "aten::convolution" not in operators_run(compiled, X)
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda self, x: torch.arange(50.0)[: x.size(3)],
+        lambda self, x: (self.b.bias * 2).expand(x.size(0), 8)[0],
+        lambda self, x: torch.ones(4, 4).t(),
+        lambda self, x: torch.zeros(3).add_(x.sum((0, 2, 3))),
+    ],
+)
+def test_the_caller_never_gets_a_stored_tensor(constant):
+    model = with_convs(lambda self, x: (self.a(x), constant(self, x)))
+    fast = optimize(model, (X,))
+    for runner in (fast, torch.jit.script(fast)):
+        runner(X)[1].fill_(77)
+        assert_same_behaviour(runner, model, X)

@@ -1,0 +1,100 @@
+"""The torch.compile backend never serves old weights."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import ATEN_KERNELS, Tiny, assert_same_behaviour, operators_run, ready
+from support import assert_near
+from torch import nn
+
+import torch_ext
+
+X = torch.randn(4, 3, 12, 12)
+pytestmark = pytest.mark.filterwarnings("error:torch_ext")  # such as that a graph stays in PyTorch
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def small():
+    return ready(nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.Conv2d(64, 32, 1)))
+
+
+def test_it_follows_sizes_and_gives_no_gradient():
+    model = ready(Tiny())
+    compiled = torch.compile(model, backend="torch_ext")
+    for x in (X, torch.randn(3, 3, 45, 38), torch.randn(4, 3, 50, 21)):
+        assert_same_behaviour(compiled, model, x)
+        assert not ATEN_KERNELS & set(operators_run(compiled, x))
+    assert not compiled(X).requires_grad
+    assert_near(compiled(X), model(X).detach(), 1e-4)
+
+
+def train_step(model):
+    with torch.enable_grad():
+        model(X).square().sum().backward()
+    for parameter in model.parameters():  # one element moves, where no sample looks
+        parameter.grad.view(-1)[:5] = 0
+        parameter.grad.view(-1)[6:] = 0
+    torch.optim.SGD([model[2].weight], 1.0, fused=True).step()
+
+
+def edit_through_data(model):
+    model[2].weight.data[3, 5] = 50
+    torch_ext.clear_cache()
+
+
+CHANGES = {
+    "statistics": lambda model: (model.train()(X * 4 + 2), model.eval()),
+    "a fused optimizer": train_step,
+    "a state_dict": lambda model: model.load_state_dict(small().state_dict()),
+    "one element": lambda model: model[2].weight[3, 5].fill_(50),
+    "all of .data": lambda model: model[2].weight.data.mul_(2),
+    "part of .data": edit_through_data,
+    "a new parameter": lambda model: setattr(model[2], "weight", nn.Parameter(torch.randn(32, 64, 1, 1))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_it_sees_a_change_by(change):
+    model = small()
+    compiled = torch.compile(model, backend="torch_ext")
+    before = compiled(X)
+    CHANGES[change](model)
+    assert_same_behaviour(compiled, model, X)
+    assert not torch.allclose(before, model(X), atol=1e-2)
+
+
+@pytest.mark.parametrize("change", ["a state_dict", "one element"])
+@torch.inference_mode()
+def test_it_sees_changes_to_inference_tensors(change):
+    model = small()
+    compiled = torch.compile(model, backend="torch_ext")
+    compiled(X)
+    CHANGES[change](model)
+    assert_same_behaviour(compiled, model, X)
+
+
+@pytest.mark.parametrize("wrap", [lambda weight: weight, nn.Parameter])
+@torch.no_grad()
+def test_a_weight_that_arrives_as_an_input(wrap):
+    compiled, weight = torch.compile(F.conv2d, backend="torch_ext"), wrap(torch.randn(64, 3, 5, 5))
+    for _ in range(3):
+        assert_near(compiled(X, weight), F.conv2d(X, weight), 1e-4)
+        (weight if isinstance(weight, nn.Parameter) else weight.data)[7, 1, 2] += 5
+
+
+def test_modules_of_one_class_keep_their_own_weights_and_take_them_along():
+    models = [small(), small()]
+    for model in models * 2:
+        assert_same_behaviour(torch.compile(model, backend="torch_ext"), model, X)
+    storage = weakref.ref(model[2].weight.untyped_storage())
+    del models, model
+    gc.collect()
+    assert storage() is None

@@ -1,0 +1,1 @@
+"""Model to graph: observing, guards, sizes and parts."""

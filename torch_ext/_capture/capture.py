@@ -1,0 +1,148 @@
+"""Records one module as a graph of ATen's operators, dynamic in batch and size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
+from torch_ext._capture.graphs import plain_graph, without_identities
+from torch_ext._capture.guards import SizeLog, SizeRules, size_rules
+from torch_ext._capture.observe import cloned
+from torch_ext._capture.process import quietly, seeded
+from torch_ext._capture.substitute import Substitution
+from torch_ext._passes import aliases, nodes
+from torch_ext._runtime.interface import Interface, with_slots
+from torch_ext._runtime.layouts import storages
+
+
+@dataclass
+class Capture:
+    graph: fx.Graph
+    interface: Interface
+    rules: SizeRules
+    dtypes: dict[int, list[torch.dtype]] = field(default_factory=dict)  # for the inputs that take only some
+    layouts: dict[int, list[int]] = field(default_factory=dict)  # for the inputs that take only one order
+
+    @property
+    def accepts(self) -> str:
+        names = self.interface.names
+        dtypes = [
+            f"{names[index]} of dtype {' or '.join(str(dtype).removeprefix('torch.') for dtype in dtypes)}"
+            for index, dtypes in self.dtypes.items()
+        ]
+        layouts = [f"{names[index]} in the example's layout" for index in self.layouts]
+        return ", ".join([self.rules.description, *dtypes, *layouts])
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, interface: Interface, log: SizeLog) -> None:
+        super().__init__()
+        self.model = model
+
+        def run(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+            with log.watching(tensors), Substitution(log):
+                return with_slots(interface.call(model, tensors))[1]
+
+        self.run = run
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        return self.run(tensors)
+
+
+def _layer_of(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].removeprefix("model").removeprefix(".") if paths else ""
+
+
+def _graph_of(program: ExportedProgram) -> fx.Graph:
+    values = {**program.state_dict, **program.constants}
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    paths = {node: spec.target for node, spec in inputs if spec.kind != InputKind.USER_INPUT}
+    graph, made = plain_graph(program.graph, {node: values[path] for node, path in paths.items()}, _layer_of)
+    for node, path in paths.items():
+        made[node].meta["path"] = path
+    return without_identities(graph)
+
+
+def _note_memory(graph: fx.Graph, inputs: list[Tensor]) -> None:
+    """Runs the graph as PyTorch would, to see how each value lies. Refuses writes that would outlast a call."""
+    held: dict[int, tuple[str, Any]] = {}  # each value is kept, so that no other can take its address
+
+    def visit(node: fx.Node, values: dict[fx.Node, Any]) -> None:
+        aliases.note_memory(node, values)
+        if node.op != "call_function":
+            name = repr(node.meta["path"]) if node.op == "get_attr" else "an input"
+            held.update(dict.fromkeys(storages(values[node]), (name, values[node])))
+        for storage in storages([values[target] for target in nodes.written(node.next)]) & held.keys():
+            raise NotCapturable(f"forward writes to {held[storage][0]}")
+
+    with seeded():
+        nodes.evaluate(graph, cloned(inputs), visit)
+
+
+def _export(
+    model: torch.nn.Module, interface: Interface, given: list[Tensor], tensors: list[Tensor], free: set[tuple[int, int]]
+) -> tuple[fx.Graph, SizeRules]:
+    log = SizeLog()
+    # Fresh tensors: export would treat one that is passed twice as one input, and guard on odd strides.
+    examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    shapes = tuple(
+        {dim: Dim.AUTO for dim in range(x.dim()) if (index, dim) in free and x.size(dim) > 1}
+        for index, x in enumerate(examples)
+    )
+    # Symbolic sizes seldom meet the cache of fake tensors twice, and filling it takes a third of the time.
+    with quietly(), torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
+        program = torch.export.export(_Flat(model, interface, log), examples, dynamic_shapes=(shapes,), strict=False)
+        rules = size_rules(log, dict(zip(interface.names, given, strict=True)), examples)
+    if rules is None:
+        raise NotCapturable("forward branches on the batch size")
+    return _graph_of(program), rules
+
+
+def _tensors_of(model: torch.nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        values = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+        yield from (value for value in values if isinstance(value, Tensor))
+
+
+def doubled(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor
+
+
+def capture(
+    model: torch.nn.Module, interface: Interface, given: list[Tensor], fixed: set[tuple[int, int]]
+) -> Iterator[Capture]:
+    """Ever less general captures, with these (input, dimension) pairs fixed. Raises NotCapturable after the last."""
+    free = {(index, dim) for index, x in enumerate(given) for dim in range(x.dim())} - fixed
+    # Export fixes a size of 1, so a batch of one is captured as two.
+    attempts = [(given, free)]
+    # Products with sparse tensors export only at fixed sizes. The parts around them can take any.
+    if all(tensor.layout == torch.strided for tensor in _tensors_of(model)):
+        attempts.append((given, set()))
+    if given[0].shape[:1] == (1,) and (0, 0) in free:
+        attempts.insert(0, ([doubled(x) for x in given], free))
+    reason = "its graph gave another result than the module itself"
+    for tensors, dims in attempts:
+        try:
+            graph, rules = _export(model, interface, given, tensors, dims)
+        except TooMuchArithmetic:
+            raise
+        except Exception as error:  # export fails with many types, the model's own among them
+            if "data-dependent" in str(error) or "DataDependent" in type(error).__name__:
+                raise NotCapturable("forward branches on the values of a tensor") from error
+            reason = first_line(error)
+            continue
+        try:
+            _note_memory(graph, tensors)
+        except NotCapturable:
+            raise
+        except (RuntimeError, IndexError) as error:
+            reason = first_line(error)
+            continue
+        yield Capture(graph, interface, rules)
+    raise NotCapturable(reason)

@@ -1,0 +1,102 @@
+"""Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_ext._capture.errors import NotCapturable, first_line
+from torch_ext._capture.graphs import plain_graph, without_identities
+from torch_ext._capture.process import quietly
+from torch_ext._passes import aliases, nodes
+
+
+@dataclass
+class Traced:
+    graph: fx.Graph  # every argument is a placeholder
+    weights: list[int]  # the arguments that may be taken as constants, for as long as their values last
+    final_grad_mode: bool | None  # if the graph sets one
+
+    def bound(self, values: dict[int, Tensor]) -> fx.Graph:
+        """A copy in which these arguments are constants."""
+        graph = nodes.copy_of(self.graph)
+        for index, node in enumerate(graph.find_nodes(op="placeholder")):
+            if index in values:
+                with graph.inserting_after(node):
+                    constant = graph.create_node("get_attr", "constant")
+                constant.meta = {**node.meta, "value": values[index].detach()}
+                nodes.replace(node, constant)
+        return graph
+
+
+def _layer_of(node: fx.Node) -> str:
+    """Dynamo spells a path as code, such as L['self']._modules['layer1'].conv."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = re.findall(r"\w+", paths[-1])[2:] if paths else []
+    return ".".join(word for word in words if word not in ("_modules", "getattr", "L", "self"))
+
+
+def _is_weight(node: fx.Node, example: Any) -> bool:
+    source = str(getattr(node.meta.get("grapharg"), "source", ""))
+    is_state = isinstance(example, torch.nn.Parameter) or (type(example) is Tensor and "'_buffers'" in source)
+    return is_state and example.layout == torch.strided and example.is_cpu
+
+
+def _stays_inside(node: fx.Node) -> bool:
+    """False if the graph writes to the tensor, or hands out a view through which its caller could."""
+    group = aliases.group_of(node)
+    return not aliases.writers(group) and not any(user.op == "output" for each in group for user in each.users)
+
+
+def _mode_of(module: fx.GraphModule) -> Any:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+
+
+def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
+    def run(*values: Any) -> Any:
+        with fx.traceback.preserve_node_meta():
+            return fx.Interpreter(module).run(*values)
+
+    try:
+        # The context holds a fresh fake mode for backends, but these tensors belong to Dynamo's own.
+        with quietly(), torch._guards.tracing(None), _mode_of(module), torch.no_grad():
+            return make_fx(run, pre_dispatch=True)(*fakes)
+    except Exception as error:  # tracing fails with many types
+        raise NotCapturable(first_line(error)) from error
+
+
+def trace(module: fx.GraphModule, examples: list[Any]) -> Traced:
+    """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    if torch.is_autocast_enabled("cpu") or any("autocast" in str(node.target) for node in module.graph.nodes):
+        raise NotCapturable("it runs under autocast")
+    if any(isinstance(x, Tensor) and (type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu) for x in examples):
+        raise NotCapturable("it takes a tensor of a subclass, or on another device")
+    if any(getattr(node.target, "__name__", node.target) in IN_PLACE_VIEWS for node in module.graph.nodes):
+        raise NotCapturable("it changes a tensor's shape in place")
+    traced = _retrace(module, [node.meta["example_value"] for node in placeholders])
+    grad_modes = [node for node in module.graph.nodes if node.target is torch._C._set_grad_enabled]
+    for node in traced.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        traced.graph.erase_node(node)
+    attributes = {node: getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr")}  # type: ignore[arg-type]
+    graph, made = plain_graph(traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, _layer_of)
+    fakes = {made[node]: node.meta.get("val") for node in made}
+    for node in fakes:
+        aliases.note_memory(node, fakes)
+    arguments = without_identities(graph).find_nodes(op="placeholder")
+    for node in arguments:
+        node.meta["sure_dtype"] = True
+    weights = [
+        index
+        for index, node in enumerate(arguments)
+        if _is_weight(placeholders[index], examples[index]) and _stays_inside(node)
+    ]
+    return Traced(graph, weights, grad_modes[-1].args[0] if grad_modes else None)
+
+
+# Dynamo's record of an argument would show its shape after the change.
+IN_PLACE_VIEWS = ("squeeze_", "unsqueeze_", "transpose_", "t_", "resize_", "resize_as_", "set_", "as_strided_")

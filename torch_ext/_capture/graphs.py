@@ -1,0 +1,72 @@
+"""Turns a graph that PyTorch traced into the form that the passes take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_ext._capture.errors import NotCapturable
+from torch_ext._capture.stand_ins import RELABEL, RESTORED
+from torch_ext._passes import nodes
+
+aten = torch.ops.aten
+IDENTITIES = (aten.alias.default, aten.detach.default, aten.detach_.default, aten.lift_fresh.default)
+DROPOUTS = tuple(
+    getattr(aten, f"{kind}dropout{suffix}").default
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+    for suffix in ("", "_")
+)
+# Checks of what export assumed. The size rules replace them.
+EXPORT_CHECKS = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def _describe(node: fx.Node, traced: fx.Node) -> None:
+    value = traced.meta.get("val")
+    if isinstance(value, Tensor):
+        node.meta["dtype"] = value.dtype
+        node.meta["shape"] = tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in value.shape)
+    else:
+        node.meta["type"] = next((plain for kind, plain in NUMBERS.items() if isinstance(value, kind)), type(value))
+
+
+def _as_lists(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else value
+
+
+def plain_graph(
+    traced: fx.Graph, constants: Mapping[fx.Node, Tensor], layer_of: Any
+) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
+    """ATen's own operators, as the model called them, and for each traced node its counterpart."""
+    graph, made = fx.Graph(), {}
+    for node in traced.nodes:
+        if node in constants:
+            made[node] = graph.create_node("get_attr", "constant", name=node.name)
+            made[node].meta["value"] = constants[node].detach()
+        elif node.op == "placeholder":
+            made[node] = graph.placeholder(node.name)
+        elif node.op == "output":
+            graph.output(list(fx.map_arg(node.args[0], made.__getitem__)))
+            continue
+        elif node.target is RELABEL:
+            made[node] = made[node.all_input_nodes[0]]
+        elif node.op == "call_function" and not isinstance(node.target, torch._ops.HigherOrderOperator):
+            target = RESTORED.get(node.target, node.target)
+            args, kwargs = nodes.named_arguments(target, *fx.map_arg((node.args, node.kwargs), made.__getitem__))
+            made[node] = graph.call_function(target, args, {name: _as_lists(each) for name, each in kwargs.items()})
+        else:
+            raise NotCapturable("forward uses autocast, grad mode or control-flow operators")
+        _describe(made[node], node)
+        made[node].meta |= {"layer": layer_of(node), "origin": made[node].name}
+    return graph, made
+
+
+def without_identities(graph: fx.Graph) -> fx.Graph:
+    for node in list(graph.nodes):
+        if node.target in IDENTITIES or (node.target in DROPOUTS and not node.kwargs["train"]):
+            nodes.replace(node, nodes.first_input(node))
+        elif nodes.packet(node) in EXPORT_CHECKS:
+            graph.erase_node(node)
+    nodes.remove_unused(graph)
+    return graph

@@ -1,0 +1,210 @@
+"""Finds out which input sizes take the same path through a model's Python as the example did.
+
+Export's own guards will not do. It assumes, without a guard, that no size is 1, so a branch on
+`x.size(0) == 1` leaves no trace in them. And operators add guards that only choose a layout.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch import Tensor
+
+from torch_ext._capture.errors import TooMuchArithmetic
+from torch_ext._capture.sizes import as_staircase, integer_code, terms
+
+# Terms in a size's expression. Each padding that depends on the size triples them, and export's time with them.
+LONGEST_KEPT = 12
+LONGEST_AFFORDABLE = 48
+
+
+def _only_chooses_layout(question: sympy.Basic, answer: bool | None) -> bool:
+    """True unless an operator finds two sizes equal. Strides are told from sizes by their max(1, size)."""
+    finds_equal = isinstance(question, sympy.Eq if answer else sympy.Ne)
+    parts = sympy.preorder_traversal(question)
+    return answer is not None and (not finds_equal or any(type(x).__name__ == "Max" and 1 in x.args for x in parts))
+
+
+def _compares_sizes(question: sympy.Basic) -> bool:
+    """An inequality with no product of sizes, which would make it one of offsets in memory."""
+    return isinstance(question, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) and all(
+        sum(bool(factor.free_symbols) for factor in product.args) < 2 for product in question.atoms(sympy.Mul)
+    )
+
+
+class SizeLog:
+    """Records each question about a symbolic size that the capture answers from the example."""
+
+    def __init__(self) -> None:
+        self.facts: list[sympy.Basic] = []
+        self.symbols: list[list[Any]] = []  # for each input, its sizes before any was found to be fixed
+        self.identities: list[sympy.Basic] = []  # facts that held at every size tried
+        self._inputs: dict[sympy.Symbol, torch.SymInt] = {}
+        self._inside_operator = False
+        self._slicing = False
+        self._behind_shapes: list[sympy.Basic] = []  # facts that matter once Python asks for a shape
+        self._behind_ranks: list[sympy.Basic] = []
+
+    @contextlib.contextmanager
+    def inside_operator(self, slicing: bool) -> Iterator[None]:
+        """A slice's size depends on whether its bounds lie inside the tensor."""
+        before = self._inside_operator, self._slicing
+        self._inside_operator, self._slicing = True, slicing
+        try:
+            yield
+        finally:
+            self._inside_operator, self._slicing = before
+
+    def note_squeeze(self, sizes: Any) -> None:
+        """The result's rank depends on whether these sizes are 1."""
+        self._behind_ranks += [sympy.Ne(size.node._expr, 1) for size in sizes if isinstance(size, torch.SymInt)]
+
+    def note_rank_query(self) -> None:
+        self.facts += self._behind_ranks
+        self._behind_ranks = []
+
+    def note_shape_query(self) -> None:
+        self.note_rank_query()
+        self.facts += self._behind_shapes
+        self._behind_shapes = []
+
+    def shortened(self, size: Any) -> Any:
+        """An equal size with a shorter expression, or else the size itself."""
+        expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        symbol, *others = expression.free_symbols or [None]
+        if others or symbol not in self._inputs or terms(expression) <= LONGEST_KEPT:
+            return size
+        if (staircase := as_staircase(expression)) is None:
+            return size
+        short = staircase(self._inputs[symbol])
+        self.identities.append(sympy.Eq(expression, short.node.expr, evaluate=False))
+        return short
+
+    @staticmethod
+    def check_affordable(sizes: Any) -> None:
+        if any(isinstance(size, torch.SymInt) and terms(size.node.expr) > LONGEST_AFFORDABLE for size in sizes):
+            raise TooMuchArithmetic("forward does too much arithmetic on sizes to be followed as a whole")
+
+    @contextlib.contextmanager
+    def watching(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        self.symbols = [
+            [size.node._expr if isinstance(size, torch.SymInt) else size for size in x.shape] for x in inputs
+        ]
+        sizes: list[Any] = [size for x in inputs for size in x.shape]
+        self._inputs = {size.node._expr: size for size in sizes if isinstance(size, torch.SymInt)}
+        if not self._inputs:
+            yield
+            return
+        environment: Any = next(iter(self._inputs.values())).node.shape_env
+        evaluate = environment.evaluate_sym_node
+
+        def record(node: Any, *args: Any, **kwargs: Any) -> Any:
+            question = node._expr
+            if self._slicing and node.hint is not None and _compares_sizes(question):
+                self._behind_shapes.append(question if node.hint else sympy.Not(question))
+            if self._inside_operator and node.pytype is bool and _only_chooses_layout(question, node.hint):
+                return node.hint  # export would first try to prove it, which can take seconds
+            answer = evaluate(node, *args, **kwargs)
+            if not self._inside_operator:
+                is_condition = node.pytype is bool
+                self.facts.append(
+                    (question if answer else sympy.Not(question)) if is_condition else sympy.Eq(question, answer)
+                )
+            return answer
+
+        environment.evaluate_sym_node = record
+        try:
+            yield
+        finally:
+            del environment.evaluate_sym_node
+        # An operator's equalities can be baked into the graph, such as the number of pieces of a split.
+        self.facts += [guard.expr for guard in environment.guards if isinstance(guard.expr, sympy.Eq)]
+
+
+@dataclass
+class SizeRules:
+    """What `check_sizes` enforces."""
+
+    fixed: list[list[int]]  # for each input; -1 where any size will do
+    margins: list[str]  # integer expressions over the inputs' sizes that must not be negative
+    description: str
+
+    def allows(self, shapes: dict[str, list[int]]) -> bool:
+        """Only the margins are tested."""
+        inputs = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        return all(eval(margin, inputs) >= 0 for margin in self.margins)
+
+
+def _margins(fact: sympy.Basic, names: dict[sympy.Symbol, str]) -> list[str]:
+    if isinstance(fact, sympy.And):
+        return [margin for part in fact.args for margin in _margins(part, names)]
+    templates = {
+        sympy.Eq: ["{0} - {1}", "{1} - {0}"],
+        sympy.Ne: ["({0} - {1}) * ({0} - {1}) - 1"],
+        sympy.Ge: ["{0} - {1}"],
+        sympy.Gt: ["{0} - {1} - 1"],
+        sympy.Le: ["{1} - {0}"],
+        sympy.Lt: ["{1} - {0} - 1"],
+    }[type(fact)]
+    return [template.format(*(integer_code(side, names) for side in fact.args)) for template in templates]
+
+
+def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tensor]) -> SizeRules | None:
+    """None if the user's own `inputs` break a rule that was found on the `captured` ones."""
+    names: dict[sympy.Symbol, str] = {}
+    values: dict[sympy.Symbol, int] = {}
+    captured_values: dict[sympy.Symbol, int] = {}
+    for (name, tensor), seen, symbols in zip(inputs.items(), captured, log.symbols, strict=True):
+        for dim, symbol in enumerate(symbols):
+            if isinstance(symbol, sympy.Symbol):
+                names[symbol], values[symbol], captured_values[symbol] = (
+                    f"{name}.size({dim})",
+                    tensor.size(dim),
+                    seen.size(dim),
+                )
+            elif symbol != tensor.size(dim):
+                return None
+
+    pinned: set[sympy.Symbol] = set()
+    conditions: dict[sympy.Basic, list[str]] = {}
+    for fact in dict.fromkeys(log.facts):
+        if not fact.free_symbols or not fact.free_symbols <= names.keys():
+            continue
+        if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer:
+            pinned.add(fact.lhs)
+            continue
+        try:
+            conditions[fact] = _margins(fact, names)
+        except KeyError:
+            pinned |= fact.free_symbols
+    conditions = {fact: margins for fact, margins in conditions.items() if not fact.free_symbols <= pinned}
+    if any(values[symbol] != captured_values[symbol] for symbol in pinned) or not all(
+        fact.subs(values) for fact in conditions
+    ):
+        return None
+
+    fixed = [
+        [
+            size if symbol in pinned or symbol not in names else -1
+            for symbol, size in zip(symbols, tensor.shape, strict=True)
+        ]
+        for symbols, tensor in zip(log.symbols, inputs.values(), strict=True)
+    ]
+    shapes = [
+        f"{name} of size [{', '.join('any' if size < 0 else str(size) for size in sizes)}]"
+        for name, sizes in zip(inputs, fixed, strict=True)
+    ]
+    readable = {symbol: sympy.Symbol(name) for symbol, name in names.items()}
+    with sympy.evaluate(False):
+        facts = [
+            f" {fact.rel_op} ".join(str(side.xreplace(readable)) for side in fact.args)
+            if fact.is_Relational
+            else str(fact.xreplace(readable))
+            for fact in conditions
+        ]
+    description = ", ".join(shapes) + (" where " + " and ".join(facts) if facts else "")
+    checked = [*conditions.values(), *(_margins(fact, names) for fact in dict.fromkeys(log.identities))]
+    return SizeRules(fixed, [margin for margins in checked for margin in margins], description)

@@ -1,0 +1,100 @@
+"""Sees every torch function that a model calls during capture, and swaps some for ones that assume less."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_ext._arguments import int_list
+from torch_ext._capture import ramps
+from torch_ext._capture.guards import SizeLog
+from torch_ext._capture.stand_ins import RELABEL, STAND_INS
+
+aten = torch.ops.aten
+
+
+def _view(input: Tensor, *shape: Any, **named: Any) -> Tensor | None:
+    # A reshape takes any layout. It copies where a view would raise, so nothing that worked changes.
+    given = [*shape, *named.values()]
+    return None if isinstance(given[0], torch.dtype) else input.reshape(*given)
+
+
+def _contiguous(input: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    """Python would skip the call for this example, though another may need the copy."""
+    return aten.contiguous.default(aten.alias.default(input), memory_format=memory_format)
+
+
+def _on_alias(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A cast that returns its argument would take that argument's place in the graph, for all later readers."""
+    return lambda input, *args, **kwargs: method(aten.alias.default(input), *args, **kwargs)
+
+
+CASTS = ("to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool")
+# Each returns None for a call that it does not know.
+SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+    **STAND_INS,
+    torch.arange: ramps.arange,
+    torch.linspace: ramps.linspace,
+    Tensor.view: _view,
+    Tensor.view_as: Tensor.reshape_as,
+    Tensor.contiguous: _contiguous,
+    **{getattr(Tensor, name): _on_alias(getattr(Tensor, name)) for name in CASTS},
+}
+# Their results alias nothing, so a relabelled copy can stand for them.
+RESIZERS = (F.pad, torch.conv1d, torch.conv2d, F.max_pool1d, F.max_pool2d, F.avg_pool2d)
+SLICERS = ("__getitem__", "split", "chunk", "tensor_split", "diagonal")
+SIZE_QUERIES = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
+SHAPE_QUERIES = (*SIZE_QUERIES, Tensor.dim, Tensor.__len__, F.interpolate, Tensor.ndim.__get__)  # type: ignore[attr-defined]
+
+
+def _counts_from_the_end(index: Any) -> bool:
+    return isinstance(index, tuple) and any(item is Ellipsis for item in index[:-1])
+
+
+class _Size(torch.SymInt):
+    """To the model, `isinstance(size, int)` holds, as it does in an eager call. PyTorch needs the truth."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return torch.SymInt if package in ("torch", "torch_ext", "sympy", "copy", "abc") else int
+
+
+def _as_sizes(result: Any) -> Any:
+    if isinstance(result, torch.Size):
+        return torch.Size([_as_sizes(size) for size in result])
+    return _Size(result.node) if isinstance(result, torch.SymInt) else result
+
+
+class Substitution(TorchFunctionMode):
+    def __init__(self, log: SizeLog) -> None:
+        super().__init__()
+        self.log = log
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in SHAPE_QUERIES:
+            self.log.note_shape_query()
+        elif func in (Tensor.__getitem__, Tensor.__setitem__) and _counts_from_the_end(args[1]):
+            self.log.note_rank_query()
+        elif func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
+            values: list[Any] = [*args, *kwargs.values()]
+            source, dims = values[0], values[1:]
+            chosen = [dim for value in dims for dim in int_list(value)] if dims else range(source.dim())
+            self.log.note_squeeze([source.size(dim) for dim in chosen if source.dim()])
+        with self.log.inside_operator(slicing=getattr(func, "__name__", "") in SLICERS):
+            is_swapped = func in SUBSTITUTES and not torch.is_autocast_enabled("cpu")
+            result = SUBSTITUTES[func](*args, **kwargs) if is_swapped else None
+            result = func(*args, **kwargs) if result is None else result
+            if isinstance(result, Tensor):
+                result = self._with_short_sizes(result) if func in RESIZERS else result
+                self.log.check_affordable(result.shape)
+            return _as_sizes(result) if func in SIZE_QUERIES else result
+
+    def _with_short_sizes(self, tensor: Tensor) -> Tensor:
+        sizes = [(size, self.log.shortened(size)) for size in tensor.shape]
+        return tensor if all(old is new for old, new in sizes) else RELABEL(tensor, [new for _, new in sizes])

@@ -1,1 +1,0 @@
-"""Captures a model as a graph, rewrites the graph onto our operators, and builds a module from it."""

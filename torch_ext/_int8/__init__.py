@@ -1,0 +1,1 @@
+"""Calibration, and the rewrite of a float graph to bytes."""

@@ -1,0 +1,1 @@
+"""Graph to graph. `pipeline` lists the passes in order."""

@@ -1,0 +1,33 @@
+"""Computes whatever depends only on parameters. From here on, constants are plain values among the arguments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_ext._passes import nodes
+
+
+def _is_foldable(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    varies = node.meta.get("pinned") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+    return not varies and all(source in values for source in node.all_input_nodes)
+
+
+def fold_constants(graph: fx.Graph) -> None:
+    values: dict[fx.Node, Any] = {}
+    dying, folded = nodes.last_reads(graph), []
+    for node in graph.nodes:
+        if _is_foldable(node, values):
+            value = nodes.run(node, values)
+            values[node] = value.detach() if isinstance(value, Tensor) and node.op != "get_attr" else value
+            folded.append(node)
+        else:
+            known = {source: values[source] for source in node.all_input_nodes if source in values}
+            changing = [source for source in known if source.meta.get("last_write", source) > node]
+            nodes.substitute(node, known | {source: known[source].clone() for source in changing})
+        for source in dying[node]:
+            values.pop(source, None)
+    for node in reversed(folded):
+        graph.erase_node(node)

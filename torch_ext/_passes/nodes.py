@@ -1,0 +1,221 @@
+"""Small tools for the graph. Every operator's arguments are held by name, in `node.kwargs`.
+
+`node.meta` holds:
+  "shape", "dtype"  of a tensor; sizes are integers and sympy expressions
+  "layer"           the module's path in the model
+  "origin"          the name of the captured node that it stems from
+  "value"           of a `get_attr` node: a parameter or other constant
+  "memory"          what `aliases.note_memory` saw when PyTorch ran the node
+  "pinned"          no pass may change, move or look through the node
+  "left"            why a pass left the node to PyTorch
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+Rule = Callable[[Any], Any]  # takes a node, and may return one to replace it
+
+
+class Leave(Exception):
+    """A rule does not apply to a node. The message says why, in the report."""
+
+
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise Leave(otherwise)
+
+
+def apply(rule: Rule, node: fx.Node) -> None:
+    """A rule raises Leave before it changes anything."""
+    if node.meta.get("pinned"):
+        return
+    try:
+        replacement = rule(node)
+    except Leave as reason:
+        node.meta["left"] = str(reason)
+    else:
+        if replacement is not None:
+            replace(node, replacement)
+
+
+def apply_rules(graph: fx.Graph, rules: Mapping[Any, Rule]) -> None:
+    """Rules are keyed by overload, so that none meets arguments that it was not written for."""
+    for node in list(graph.nodes):
+        if node.target in rules:
+            apply(rules[node.target], node)
+    remove_unused(graph)
+
+
+def calls(node: Any, *targets: Any) -> bool:
+    """True for a node that calls one of these overloads, and that a pass may rewrite."""
+    return isinstance(node, fx.Node) and node.target in targets and not node.meta.get("pinned")
+
+
+def packet(node: Any) -> Any:
+    """The operator that a node calls, without its overload. None for anything else."""
+    return getattr(node.target, "overloadpacket", None) if isinstance(node, fx.Node) else None
+
+
+def is_ours(node: Any) -> bool:
+    return isinstance(node, fx.Node) and getattr(node.target, "namespace", None) == "torch_ext"
+
+
+def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def is_size_query(node: fx.Node) -> bool:
+    return node.target in (aten.sym_size.int, aten.sym_numel.default)
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users that need its values, and not just its size."""
+    return [user for user in node.users if not is_size_query(user)]
+
+
+def among(value: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The arguments that the node writes to."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    names = [each.name for each in node.target._schema.arguments if each.is_write]
+    if "running_mean" in node.kwargs and (node.kwargs.get("training") or node.kwargs.get("use_input_stats")):
+        names += ["running_mean", "running_var"]  # the schemas of the norms do not say so
+    return among([node.kwargs[name] for name in names])
+
+
+def named_arguments(target: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For an operator, all arguments by name and in the schema's order, defaults included."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return args, kwargs
+    schema = target._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return (), {argument.name: given.get(argument.name, _default(argument)) for argument in schema}
+
+
+def _default(argument: Any) -> Any:
+    """A schema gives enumerations as integers."""
+    value = argument.default_value
+    if value is not None and "MemoryFormat" in str(argument.real_type):
+        return (torch.contiguous_format, torch.preserve_format)[value]
+    return value
+
+
+def _is_default(argument: Any, value: Any) -> bool:
+    """1.0 is not the default 1: it makes `arange` count in floats."""
+    plain = not any(isinstance(item, Tensor | fx.Node) for item in (value if isinstance(value, list) else [value]))
+    return argument.has_default_value() and plain and repr(value) == repr(_default(argument))
+
+
+def call_arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `named_arguments`: as few arguments as will do, since each costs time in every call."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return list(node.args), dict(node.kwargs)
+    schema, values = node.target._schema.arguments, node.kwargs
+    positional = [argument for argument in schema if not argument.kwarg_only]
+    while positional and _is_default(positional[-1], values[positional[-1].name]):
+        positional.pop()
+    named = [each.name for each in schema if each.kwarg_only and not _is_default(each, values[each.name])]
+    return [values[argument.name] for argument in positional], {name: values[name] for name in named}
+
+
+def run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    """Calls the node, with `values` for the nodes among its arguments."""
+    if node.op == "get_attr":
+        return node.meta["value"]
+    args, kwargs = fx.map_arg(call_arguments(node), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def evaluate(graph: fx.Graph, inputs: Any, visit: Any = None) -> Any:
+    """Runs a graph, and calls visit(node, values) once each node's value is there."""
+    values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    dying = last_reads(graph)
+    for node in graph.nodes:
+        if node.op == "output":
+            return list(fx.map_arg(node.args[0], values.__getitem__))
+        if node.op != "placeholder":
+            values[node] = run(node, values)
+        if visit is not None:
+            visit(node, values)
+        for source in dying[node]:
+            del values[source]
+
+
+def shape(node: Any) -> tuple[Any, ...]:
+    return node.meta.get("shape", ()) if isinstance(node, fx.Node) else ()
+
+
+def dtype(node: Any) -> torch.dtype | None:
+    return node.meta.get("dtype") if isinstance(node, fx.Node) else None
+
+
+def require_dtype(node: Any, *dtypes: torch.dtype) -> None:
+    require(dtype(node) in dtypes, f"its dtype is {str(dtype(node)).removeprefix('torch.')}")
+
+
+def has_sure_rank(node: Any) -> bool:
+    return not (isinstance(node, fx.Node) and node.meta.get("unsure_rank"))
+
+
+def require_sure_rank(*nodes: Any) -> None:
+    require(all(map(has_sure_rank, nodes)), "its rank depends on a size, through squeeze")
+
+
+def first_input(node: fx.Node) -> Any:
+    return next(iter(node.args or node.kwargs.values()), None)
+
+
+def add(like: fx.Node, target: Any, /, *args: Any, sizes: Any = None, **kwargs: Any) -> fx.Node:
+    """A new node before `like`, with its description."""
+    with like.graph.inserting_before(like):
+        node = like.graph.call_function(target, *named_arguments(target, args, kwargs))
+    node.meta = {**like.meta, **({} if sizes is None else {"shape": tuple(sizes)})}
+    return node
+
+
+def update(node: fx.Node, /, **changes: Any) -> None:
+    node.kwargs = {**node.kwargs, **changes}
+
+
+def substitute(user: fx.Node, replacements: Mapping[fx.Node, Any]) -> None:
+    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node))
+
+
+def replace(node: fx.Node, value: Any) -> None:
+    """Erases the node, and gives its users `value`: a node or a constant."""
+    for user in list(node.users):
+        substitute(user, {node: value})
+    node.graph.erase_node(node)
+
+
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result
+
+
+def last_reads(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, the values that nothing reads after it."""
+    last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+    return {node: [source for source in node.all_input_nodes if last_reader[source] is node] for node in graph.nodes}
+
+
+def has_effect(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and (not schema.returns or node.is_impure() or bool(written(node)))
+
+
+def remove_unused(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not has_effect(node):
+            graph.erase_node(node)

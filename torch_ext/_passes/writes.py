@@ -1,0 +1,74 @@
+"""Turns in-place operators into their plain forms, wherever nothing could tell the difference."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_ext._capture.errors import NotCapturable
+from torch_ext._passes import aliases, nodes
+from torch_ext._passes.certainty import has_sure_dtype
+
+aten = torch.ops.aten
+IN_PLACE_VIEWS = (aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.swapaxes_, aten.swapdims_)
+READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.sym_storage_offset)
+UNTAGGED_POINTWISE = (aten.relu6, aten.hardtanh, aten.leaky_relu, aten.hardsigmoid, aten.hardswish, aten.masked_fill)
+
+
+def _plain_form(target: Any) -> Any:
+    """Found by its arguments, since the overloads of `pow_` and `pow` have different names."""
+
+    def arguments(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    name = target.overloadpacket.__name__
+    packet = getattr(aten, name[:-1], None) if target.namespace == "aten" and name.endswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((overload for overload in overloads if arguments(overload) == arguments(target)), None)
+
+
+def _is_seen(node: fx.Node, target: fx.Node) -> bool:
+    """True if the caller, the model or a later node holds the memory that `node` writes."""
+    before = set(aliases.group_of(target)) - set(aliases.descendants(node))
+    return any(each.op != "call_function" or any(user > node for user in nodes.readers(each)) for each in before)
+
+
+def _undo_write(node: fx.Node) -> None:
+    target, plain = nodes.first_input(node), _plain_form(node.target)
+    if plain is None or nodes.written(node) != [target] or not aliases.is_dense(target):
+        return
+    if torch.Tag.pointwise not in plain.tags and plain.overloadpacket not in UNTAGGED_POINTWISE:
+        return
+    if _is_seen(node, target):
+        return
+    # The plain form may promote, or give booleans. A write always keeps its target's dtype.
+    on_meta = {
+        source: torch.empty([1] * len(nodes.shape(source)), dtype=nodes.dtype(source), device="meta")
+        if nodes.dtype(source)
+        else source.meta["type"](1)
+        for source in node.all_input_nodes
+    }
+    result = nodes.add(node, plain, **node.kwargs)
+    result.meta["dtype"] = nodes.run(result, on_meta).dtype
+    result.meta["sure_dtype"] = all(map(has_sure_dtype, node.all_input_nodes))
+    tensors = [source for source in node.all_input_nodes if nodes.dtype(source)]
+    if nodes.dtype(result) != nodes.dtype(node) or (len(tensors) > 1 and not result.meta["sure_dtype"]):
+        if has_sure_dtype(target):
+            result = nodes.add(node, aten.to.dtype, result, nodes.dtype(node))
+        else:
+            result = nodes.add(node, aten.type_as.default, result, target)
+    nodes.replace(node, result)
+
+
+def undo_writes(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if nodes.packet(node) in IN_PLACE_VIEWS:
+            # Later nodes read this one, and other views keep their own sizes.
+            if nodes.first_input(node).op != "call_function":
+                raise NotCapturable("forward changes the shape of an input or a buffer in place")
+            node.target = _plain_form(node.target)
+        elif nodes.packet(node) in READ_STRIDES or nodes.has_tag(node, torch.Tag.inplace_view):
+            raise NotCapturable("forward depends on a tensor's strides")
+    for node in list(graph.nodes):
+        if nodes.written(node):
+            _undo_write(node)

@@ -1,0 +1,1 @@
+"""Graph to program, and the modules that users get."""

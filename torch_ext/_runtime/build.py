@@ -1,0 +1,35 @@
+"""Makes a module of a captured graph, with the checks of all that it assumed."""
+
+import torch
+
+from torch_ext._capture.capture import Capture
+from torch_ext._runtime.emit import Emitter
+from torch_ext._runtime.modules import OptimizedModule
+
+# The numbers of ATen's ScalarType, which saved files of every release rely on.
+SCALAR_TYPES = (
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32),
+    torch.bfloat16,
+)
+
+
+def _checks(part: Capture) -> list[str]:
+    calls, rules = [], part.rules
+    for index, (name, sizes) in enumerate(zip(part.interface.names, rules.fixed, strict=True)):
+        # Never empty: AOTInductor passes an empty list of sizes as None.
+        margins = ", ".join(([] if index else rules.margins) or ["0"])
+        calls.append(f"check_sizes.default({name}, {sizes}, [{margins}], {rules.description!r})")
+        if index in part.dtypes and set(part.dtypes[index]) <= set(SCALAR_TYPES):
+            calls.append(f"check_dtype.default({name}, {list(map(SCALAR_TYPES.index, part.dtypes[index]))}, {name!r})")
+        if index in part.layouts:
+            calls.append(f"check_layout.default({name}, {part.layouts[index]}, {name!r})")
+    return [f"torch.ops.torch_ext.{call}" for call in calls]
+
+
+def graph_module(part: Capture) -> OptimizedModule:
+    emitter = Emitter(part.graph, part.interface.names, _checks(part))
+    module = OptimizedModule.from_source(emitter.method(part.interface.outputs), emitter.function())
+    for name, tensor in emitter.buffers.items():
+        module.register_buffer(name, tensor)
+    return module

@@ -1,0 +1,112 @@
+"""How a module is called, and how that maps to a graph over a flat list of tensors."""
+
+import inspect
+import keyword
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from torch_ext._capture.errors import NotCapturable
+from torch_ext._runtime.layouts import orders_of
+
+PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Marks the place of tensor number `index` in a structure of arguments or outputs."""
+
+    index: int
+
+
+class ArgumentMismatch(ValueError):
+    """A call differs from the example in something other than its tensors."""
+
+
+def with_slots(structure: Any) -> tuple[Any, list[Tensor]]:
+    """The structure with a Slot for each tensor, and the tensors."""
+    tensors: list[Tensor] = []
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            return Slot(len(tensors) - 1)
+        if not isinstance(leaf, PLAIN):
+            raise NotCapturable(
+                f"it takes or returns a {type(leaf).__name__}, which is neither a tensor nor a constant"
+            )
+        return leaf
+
+    return pytree.tree_map(replace, structure), tensors
+
+
+def filled(structure: Any, tensors: Any) -> Any:
+    return pytree.tree_map(lambda leaf: tensors[leaf.index] if isinstance(leaf, Slot) else leaf, structure)
+
+
+def _collect(name: str, expected: Any, given: Any, tensors: dict[int, Tensor]) -> None:
+    if isinstance(expected, Slot) and isinstance(given, Tensor):
+        tensors[expected.index] = given
+    elif isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(expected) == len(given):
+        for index, pair in enumerate(zip(expected, given, strict=True)):
+            _collect(f"{name}[{index}]", *pair, tensors)
+    elif isinstance(expected, dict) and isinstance(given, dict) and list(expected) == list(given):
+        for key in expected:
+            _collect(f"{name}[{key!r}]", expected[key], given[key], tensors)
+    elif type(expected) is not type(given) or expected != given:
+        shown, wanted = (re.sub(r"Slot\(index=\d+\)", "a tensor", repr(value)) for value in (_outline(given), expected))
+        raise ArgumentMismatch(
+            f"torch_ext: argument '{name}' is {shown}, but was {wanted} in the example. Only tensors may change "
+            "between calls; optimize the model again for this value."
+        )
+
+
+def _outline(value: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda _: Slot(0), value)
+
+
+class Interface:
+    def __init__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Annotations need not pickle, and a graph has no use for them.
+        parameters = inspect.signature(module.forward).parameters.values()
+        self.signature = inspect.Signature([p.replace(annotation=inspect.Parameter.empty) for p in parameters])
+        self.arguments, tensors = with_slots(dict(self.signature.bind(*args, **kwargs).arguments))
+        if not tensors:
+            raise NotCapturable("it takes no tensor")
+        self.names = [f"input_{index}" for index in range(len(tensors))]
+        for name, value in self.arguments.items():
+            if isinstance(value, Slot) and not keyword.iskeyword(name) and name not in ("torch", "math"):
+                self.names[value.index] = name
+        self.orders = orders_of(tensors)  # of the example; pickles of format version 1 lack it
+        self.outputs: Any = None  # with Slots; known once the module has run
+
+    def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors of a call. Raises ArgumentMismatch if anything else differs from the example."""
+        given = self.signature.bind(*args, **kwargs).arguments
+        found: dict[int, Tensor] = {}
+        for name in dict.fromkeys([*self.arguments, *given]):
+            default = self.signature.parameters[name].default
+            expected, value = self.arguments.get(name, default), given.get(name, default)
+            if self.signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD:
+                expected, value = (dict(sorted(named.get(name, {}).items())) for named in (self.arguments, given))
+            _collect(name, expected, value, found)
+        return [found[index] for index in range(len(found))]
+
+    def call(self, module: torch.nn.Module, tensors: Any) -> Any:
+        bound = inspect.BoundArguments(self.signature, filled(self.arguments, tensors))
+        return module(*bound.args, **bound.kwargs)
+
+    @property
+    def is_plain(self) -> bool:
+        """True if a generated function can stand for the module: tensors in, built-in containers out."""
+
+        def built_in(value: Any) -> bool:
+            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
+            return isinstance(value, (Slot, *PLAIN)) if items is None else all(map(built_in, items))
+
+        leading = list(self.signature.parameters)[: len(self.names)]
+        return leading == self.names and len(self.arguments) == len(self.names) and built_in(self.outputs)

@@ -1,0 +1,49 @@
+"""How tensors lie in memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+Order = tuple[int, ...]  # the dimensions, outermost in memory first
+
+
+def _known(size: Any) -> int:
+    return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
+
+
+def memory_order(tensor: Tensor) -> Order:
+    dims = tuple(range(tensor.dim()))
+    if tensor.layout != torch.strided:
+        return dims
+    strides = {dim: _known(tensor.stride()[dim]) for dim in dims if _known(tensor.shape[dim]) > 1}
+    for order in (dims, (0, *dims[2:], 1)):  # a dimension of size 1 fits anywhere
+        steps = [strides[dim] for dim in order if dim in strides]
+        if 0 in steps or steps == sorted(steps, reverse=True):
+            return order
+    return tuple(sorted(dims, key=lambda dim: (-_known(tensor.stride()[dim]), dim not in strides)))
+
+
+def storages(value: Any) -> set[int]:
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    return {tensor.untyped_storage()._cdata for tensor in tensors}
+
+
+def orders_of(tensors: list[Tensor]) -> tuple[Order, ...]:
+    """Contiguous is the usual case, and is spelt () for any rank."""
+    return tuple(() if tensor.is_contiguous() else memory_order(tensor) for tensor in tensors)
+
+
+def in_order(value: Any, order: Order | None) -> Any:
+    if order is None or len(order) != value.dim():
+        return value
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def orders_if_separate(outputs: list[Any], inputs: list[Tensor]) -> list[Order | None] | None:
+    """None if an output shares memory with another or with an input, which a copy into its order would end."""
+    tensors = [output for output in outputs if isinstance(output, Tensor)]
+    if len(storages(tensors) - storages(inputs)) < len(tensors):
+        return None
+    return [memory_order(output) if isinstance(output, Tensor) else None for output in outputs]

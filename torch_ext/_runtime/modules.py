@@ -1,0 +1,171 @@
+"""The modules that `optimize` and `quantize` return. Pickles name these classes: keep them loadable."""
+
+import copy
+import functools
+import hashlib
+import linecache
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_ext._packing import KeepsPackedWeights
+from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
+from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of
+from torch_ext._runtime.migration import rename_version_1
+
+
+class OptimizedModule(KeepsPackedWeights):
+    """Runs generated source over buffers that hold plain weights."""
+
+    _sources: tuple[str, str]  # of `forward`, and of `_function`
+    _function: Any
+    _version = 2  # of the format; a state_dict records it
+
+    @classmethod
+    def from_source(cls, method: str, function: str) -> "OptimizedModule":
+        members = {"forward": function_from(method), "_function": staticmethod(function_from(function))}
+        return type("OptimizedModule", (cls,), {**members, "_sources": (method, function)})().eval()
+
+    def train(self, mode: bool = True) -> "OptimizedModule":
+        return super().train(False)  # batch norm is folded, and dropout is gone
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        if metadata.get("version", 1) == 1:
+            rename_version_1(state, prefix, self._buffers)  # type: ignore[arg-type]
+        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
+
+    def _run(self, *inputs: Any) -> Any:
+        function = self._function
+        if torch.jit.is_tracing():  # a trace keeps sizes dynamic only inside TorchScript
+            try:
+                function = torch.jit.script(function_from(without_overloads(self._sources[1])))
+            except RuntimeError as error:  # it is stricter about types than Python
+                raise RuntimeError("torch_ext: TorchScript cannot express this model; use torch.export") from error
+        return function(list(self._buffers.values()), *inputs)
+
+    def __reduce__(self) -> Any:
+        return module_from_source, self._sources, self.__dict__
+
+
+def without_overloads(source: str) -> str:
+    """TorchScript picks each overload itself, from the types of the arguments."""
+    return re.sub(r"(torch\.ops\.\w+\.\w+)\.\w+\(", r"\1(", source)
+
+
+def function_from(source: str) -> Any:
+    # TorchScript and tracebacks read the source through linecache.
+    filename = f"<torch_ext {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace = {"torch": torch, "math": math, "List": list, "Tensor": torch.Tensor, "__name__": __name__}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace["forward"]
+
+
+def module_from_source(method: str, function: str) -> OptimizedModule:
+    return OptimizedModule.from_source(method, function)
+
+
+class StructuredModule(torch.nn.Module):
+    """Gives a graph over tensors the model's own arguments and output classes. TorchScript gets the graph alone."""
+
+    def __init__(self, graph: torch.nn.Module, interface: Interface) -> None:
+        super().__init__()
+        self.graph, self._interface, self.training = graph, interface, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.graph(*self._interface.tensors(args, kwargs))
+        return filled(
+            self._interface.outputs, [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        )
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return self.graph
+
+
+class OptimizedPart(torch.nn.Module):
+    """Replaces a submodule of a model that cannot be captured whole.
+
+    The model around it is still Python, and may read the submodule's attributes or call it in ways that the
+    example did not show. The original is kept to serve those.
+    """
+
+    def __init__(self, optimized: StructuredModule, original: torch.nn.Module) -> None:
+        super().__init__()
+        self.optimized, self.original, self.training = optimized, original, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not self.training:
+                return self._in_layouts_of_original(args, kwargs)
+        except (ArgumentMismatch, NotImplementedError):  # the second is how a graph's checks refuse an input
+            pass
+        return self.original(*args, **kwargs)
+
+    def _in_layouts_of_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The Python around a part may view its outputs, so they must lie as the original's would.
+
+        For inputs that lie otherwise than the example's, one call of the original shows how.
+        """
+        interface = self.optimized._interface
+        inputs = interface.tensors(args, kwargs)
+        if torch.compiler.is_compiling() or (layout := orders_of(inputs)) == getattr(interface, "orders", layout):
+            return self.optimized(*args, **kwargs)
+        known = vars(self).setdefault("_output_orders", {})
+        if known.get(layout) is None:
+            result = self.original(*args, **kwargs)
+            known[layout] = orders_if_separate(pytree.tree_leaves(result), inputs)
+            return result
+        leaves, structure = pytree.tree_flatten(self.optimized(*args, **kwargs))
+        return pytree.tree_unflatten(list(map(in_order, leaves, known[layout])), structure)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("optimized", "original") or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self.original, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that the model's own `isinstance` tests go the way that they did."""
+        return type(self.original)
+
+    def __reduce__(self) -> Any:
+        return OptimizedPart, (self.optimized, self.original), self.__dict__
+
+    def __bool__(self) -> bool:
+        return bool(self.original)
+
+    def __len__(self) -> int:
+        return len(self.original)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.original)  # type: ignore[call-overload]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.original[key]  # type: ignore[index]
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return self.optimized.graph if self.optimized._interface.is_plain else self.original
+
+
+def _scriptable_copy(module: torch.nn.Module) -> torch.nn.Module:
+    result = copy.copy(module)
+    vars(result)["_modules"] = dict(module._modules)
+    del vars(result)["__prepare_scriptable__"]
+    return result
+
+
+def keep_parts_from_torchscript(module: torch.nn.Module) -> bool:
+    """`torch.jit.script` swaps each part for its graph, in place and for good, so it gets copies of the modules above.
+
+    True if there is a part in this one.
+    """
+    if type(module) is OptimizedPart:
+        return True
+    holds_parts = any([keep_parts_from_torchscript(child) for child in module.children()])  # noqa: C419
+    if holds_parts and not hasattr(module, "__prepare_scriptable__"):
+        vars(module)["__prepare_scriptable__"] = functools.partial(_scriptable_copy, module)
+    return holds_parts

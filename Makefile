@@ -27,8 +27,13 @@ test: build
 test-slow: build
 	$(BIN)/pytest -m slow $(ARGS)
 
+# OpenVINO's core needs only NumPy. Its dependencies would bring telemetry.
+.venv/peers: .venv/ready
+	$(BIN)/pip install --quiet --no-deps openvino
+	touch $@
+
 # Left to itself, NumPy's OpenBLAS picks its best kernels.
-bench: build
+bench: build .venv/peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: build
@@ -39,7 +44,7 @@ fuzz-models: build
 
 SANITIZE := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := build/sanitize
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,properties errors pool matmul three_body fuzz)
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,properties errors pool matmul three_body programs fuzz)
 
 # Python itself is not instrumented, so the runtimes are preloaded, and its leaks are not ours.
 sanitize: .venv/ready
@@ -51,6 +56,7 @@ sanitize: .venv/ready
 
 sanitize-quick: .venv/ready
 	TORCH_EXT_CXXFLAGS="$(SANITIZE)" $(BIN)/python -m tests.core.run native
+	$(BIN)/python -m tests.core.run threads
 
 lint: .venv/ready
 	$(BIN)/ruff check .

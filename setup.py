@@ -51,6 +51,7 @@ def source_flags() -> dict[Path, str]:
         f"-isystem{path}" for path in includes
     )
     flags |= dict.fromkeys(sorted(Path("csrc/bindings").glob("*.cpp")), with_torch)
+    flags |= dict.fromkeys(sorted(Path("csrc/engine").glob("*.cpp")), "-O2")
     return flags | dict.fromkeys(sorted([*Path("csrc/base").glob("*.cpp"), *Path("csrc/ops").rglob("*.cpp")]), "-O3")
 
 

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     # One target for each simd header. The others compile the same text.
     os.environ["TORCH_EXT_TARGETS"] = "sse,avx2_vnni,avx512"
     sources = setup.source_flags()
-    sources[Path("tests/core/parity.cpp")] = ""
-    sources[Path("examples/cpp/run_model.cpp")] = sources[Path("csrc/bindings/runtime.cpp")]
+    sources |= dict.fromkeys(Path("tests/core").glob("*.cpp"), "")
+    sources[Path("examples/cpp/run_model.cpp")] = sources[Path("csrc/bindings/tensors.cpp")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         sys.exit(0 if all(list(pool.map(tidy, sources, sources.values()))) else 1)

@@ -59,7 +59,7 @@ def compare(name: str) -> dict[str, Agreement]:
     expected = torch.cat([model(batch) for batch in test])
     runners = {
         "torch_ext": torch_ext.quantize(model, calibration),
-        "ONNX Runtime": peers.onnx_runtime_int8(model, calibration),
+        "ONNX Runtime": peers.from_onnx_int8(model, calibration),
     }
     results = {}
     for label, runner in runners.items():

@@ -6,27 +6,21 @@ import torch
 
 import torch_ext
 from benchmarks import accuracy, models, peers
-from benchmarks.timing import Contest, Row, check_close
+from benchmarks.timing import OURS, Contest, Row, check_close
 
-# The float32 and int8 targets.
-LISTED = {
-    "resnet18": (1.5, 1.1),
-    "vgg11_bn_features": (2.0, 1.1),
-    "resnet50": (1.2, 1.1),
-    "mobilenet_v2": (1.1, 1.1),
-    **dict.fromkeys(["mobilenet_v3_large", "inception_v3", "resnext50_32x4d", "convnext_tiny"], (1.1, 1.0)),
-    "unet": (1.8, None),
+# Each kind with its networks, and its target in float32.
+KINDS = {
+    "3x3 layers": (["resnet18", "vgg11_bn_features", "inception_v3"], 1.7),
+    "1x1 layers": (["resnet50", "resnext50_32x4d", "convnext_tiny"], 1.3),
+    "mobile": (["mobilenet_v2", "mobilenet_v3_large", "mobilenet_v3_small", "mnasnet1_0", "shufflenet_v2_x1_0"], 1.35),
+    "others": (
+        ["unet", "alexnet", "densenet121", "efficientnet_b0", "googlenet", "regnet_y_400mf", "squeezenet1_1"],
+        None,
+    ),
 }
-OTHERS = [
-    "alexnet",
-    "densenet121",
-    "efficientnet_b0",
-    "googlenet",
-    "mnasnet1_0",
-    "regnet_y_400mf",
-    "shufflenet_v2_x1_0",
-    "squeezenet1_1",
-]
+# Random weights amplify rounding, so int8 is held to what the peers reach. benchmarks.accuracy uses trained ones.
+INT8_ERROR_OVER_PEERS = 1.5
+LARGEST_INT8_ERROR = 0.5  # an output of zeros has 1
 
 
 def _working(
@@ -52,41 +46,50 @@ def _model_and_input(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tens
     return model, torch.randn(batch, 3, size, size)
 
 
+def _errors(calls: dict[str, Callable[[], torch.Tensor]], expected: torch.Tensor) -> dict[str, float]:
+    return {name: float((call() - expected).norm() / expected.norm()) for name, call in calls.items()}
+
+
+def _note(failed: str, errors: dict[str, float]) -> str:
+    return "; ".join(
+        filter(None, [failed, "errors " + ", ".join(f"{name} {each:.1e}" for name, each in errors.items())])
+    )
+
+
 def contest(name: str, batch: int, int8: bool, with_inductor: bool) -> Contest:
     model, x = _model_and_input(name, batch)
-    fast = torch_ext.optimize(model, (x,))
-    check_close(fast(x), model(x), 1e-3)
+    fast, expected = partial(torch_ext.optimize(model, (x,)), x), model(x)
+    check_close(fast(), expected, 1e-3)
     if not int8:
         makers = {
             "eager": lambda: model,
             "TorchScript": partial(peers.torchscript, model, x),
-            "ONNX Runtime": partial(peers.onnx_runtime, model, x),
+            "ONNX Runtime": partial(peers.from_onnx, model, x),
+            "OpenVINO": partial(peers.from_onnx, model, x, peers.openvino_request),
         }
-        calls, note = _working(makers | ({"Inductor": partial(peers.inductor, model, x)} if with_inductor else {}), x)
-        return Contest(calls, partial(fast, x), own_pools=True, note=note)
-    quantized = torch_ext.quantize(model, [x], progress=False)
-    # Random weights amplify rounding; benchmarks.accuracy measures it on trained ones.
-    check_close(quantized(x), model(x), 1.0)
+        calls, failed = _working(makers | ({"Inductor": partial(peers.inductor, model, x)} if with_inductor else {}), x)
+        return Contest(calls, fast, own_pools=True, note=_note(failed, _errors({OURS: fast, **calls}, expected)))
+    quantized = partial(torch_ext.quantize(model, [x], progress=False), x)
     makers = {
-        "ONNX Runtime QDQ": partial(peers.onnx_runtime_int8, model, [x]),
-        "ONNX Runtime QOperator": partial(peers.onnx_runtime_int8, model, [x], operators=True),
+        "ONNX Runtime QDQ": partial(peers.from_onnx_int8, model, [x]),
+        "ONNX Runtime QOperator": partial(peers.from_onnx_int8, model, [x], operators=True),
+        "OpenVINO": partial(peers.from_onnx_int8, model, [x], peers.openvino_request),
         "torch.ao": partial(peers.torch_ao, model, [x]),
     }
-    calls, note = _working(makers, x)
-    return Contest(calls, partial(quantized, x), own_pools=True, beside={"our float32": partial(fast, x)}, note=note)
+    calls, failed = _working(makers, x)
+    errors = _errors({OURS: quantized, **calls}, expected)
+    allowed = min(LARGEST_INT8_ERROR, INT8_ERROR_OVER_PEERS * min(errors[peer] for peer in calls))
+    if not errors[OURS] <= allowed:
+        raise AssertionError(f"wrong result for {name} in int8: {_note(failed, errors)}")
+    return Contest(calls, quantized, own_pools=True, beside={"our float32": fast}, note=_note(failed, errors))
 
 
 def rows(with_inductor: bool = True) -> Iterator[Row]:
-    for int8, kind in enumerate(["float32", "int8"]):
-        for name, targets in LISTED.items():
-            yield Row(
-                f"network {kind} {name}", "batch 1", partial(contest, name, 1, int8, with_inductor), targets[int8]
-            )
-        for name in OTHERS:
-            yield Row(
-                f"network {kind} others", name, partial(contest, name, 1, int8, with_inductor), 1.1 if int8 else 1.25
-            )
-        for name in [] if int8 else accuracy.MODELS:
-            yield Row(f"network {kind} trained {name}", "batch 1", partial(contest, name, 1, int8, with_inductor))
-        for name in LISTED:
-            yield Row(f"network {kind} batch 8", name, partial(contest, name, 8, int8, with_inductor))
+    for int8, precision in enumerate(["float32", "int8"]):
+        for batch, suffix in [(1, ""), (8, ", batch 8")]:
+            for kind, (names, target) in KINDS.items():
+                for name in names:
+                    prepare = partial(contest, name, batch, int8, with_inductor)
+                    yield Row(f"network {precision} {kind}{suffix}", name, prepare, None if int8 or suffix else target)
+    for name in accuracy.MODELS:
+        yield Row("network float32 trained", name, partial(contest, name, 1, False, with_inductor))

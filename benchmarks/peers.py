@@ -26,14 +26,29 @@ def onnx_session(path: Path) -> Runner:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def onnx_runtime(model: nn.Module, x: Tensor) -> Runner:
+def openvino_request(path: Path) -> Runner:
+    import openvino  # `make bench` installs it
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,
+        "INFERENCE_PRECISION_HINT": "f32",  # left alone, it picks bfloat16 where the CPU has it
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
+
+
+def from_onnx(model: nn.Module, x: Tensor, load: Callable[[Path], Runner] = onnx_session) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
         export_onnx(model, x, Path(folder, "model.onnx"))
-        return onnx_session(Path(folder, "model.onnx"))
+        return load(Path(folder, "model.onnx"))
 
 
-def onnx_runtime_int8(model: nn.Module, batches: Iterable[Tensor], operators: bool = False) -> Runner:
-    """Static quantization with uint8 activations and per-channel int8 weights, as QDQ pairs or as operators."""
+def from_onnx_int8(
+    model: nn.Module, batches: Iterable[Tensor], load: Callable[[Path], Runner] = onnx_session, operators: bool = False
+) -> Runner:
+    """ONNX Runtime's static quantization, with uint8 activations and per-channel int8 weights, as QDQ pairs or as operators."""
     batches = list(batches)
     feeds = iter([{"x": batch.numpy()} for batch in batches])
 
@@ -48,7 +63,7 @@ def onnx_runtime_int8(model: nn.Module, batches: Iterable[Tensor], operators: bo
         form = quantization.QuantFormat.QOperator if operators else quantization.QuantFormat.QDQ
         types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
         quantization.quantize_static(prepared, quantized, Reader(), form, per_channel=True, **types)
-        return onnx_session(quantized)
+        return load(quantized)
 
 
 def torchscript(model: nn.Module, x: Tensor) -> Runner:

@@ -1,4 +1,4 @@
-"""Seeded random models against eager PyTorch, by values, strides and aliasing: `graph_fuzz.py [models] [first seed]`."""
+"""Random models against eager PyTorch, by values, strides and aliasing: `graph_fuzz.py [models] [first seed]`."""
 
 import io
 import itertools

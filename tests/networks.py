@@ -6,6 +6,8 @@ from support import assert_near
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from torch_ext._library import native
+
 ATEN_KERNELS = {"aten::convolution", "aten::max_pool2d", "aten::batch_norm", "aten::addmm"}
 
 
@@ -79,6 +81,14 @@ def operators_run(model, *inputs):
     with torch.no_grad(), torch.profiler.profile() as profile:
         model(*inputs)
     return [event.name for event in profile.events()]
+
+
+@torch.no_grad()
+def stages_run(model, *inputs):
+    """The name and algorithm of each stage of the engine."""
+    native.start_timing()
+    model(*inputs)
+    return [(name, algorithm) for name, _, algorithm, *_ in native.stop_timing()]
 
 
 @torch.no_grad()

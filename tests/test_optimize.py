@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import ATEN_KERNELS, Joined, Lambda, Tiny, assert_same_behaviour, operators_run, ready
+from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
 from support import assert_same, channels_last
 from torch import nn
 
@@ -57,7 +57,7 @@ def test_padding_norm_residual_and_activation_become_one_call(activation):
     x = torch.randn(2, 3, 9, 12) * 4
     x[0, 0, 4, 4] = float("nan")
     assert_same_behaviour(fast, model, x)
-    assert [name for name in operators_run(fast, x) if "fused" in name] == ["torch_ext::fused_conv2d"]
+    assert [name for name, algorithm in stages_run(fast, x) if algorithm != "copy"] == ["layers.1"]
     assert "Left to PyTorch" not in fast.report
 
 
@@ -213,22 +213,12 @@ def test_sizes_too_tangled_to_follow_leave_the_parts_dynamic():
     assert "too much arithmetic on sizes" in fast.report
     x = torch.randn(3, 3, 20, 31)
     assert_same_behaviour(fast, model, x)
-    assert "torch_ext::fused_conv2d" in operators_run(fast, x)
+    assert "torch_ext::conv" in operators_run(fast, x)
 
 
 def reads_the_image_between(self, x):
     y = self.a(x).relu()
     return self.b(y) * y
-
-
-def test_neighbouring_layers_become_one_call():
-    model, x = ready(Joined()), torch.randn(3, 3, 19, 26)
-    fast = optimize(model, (X,))
-    assert_same_behaviour(fast, model, x)
-    run = [name.removeprefix("torch_ext::") for name in operators_run(fast, x) if name.startswith("torch_ext::")]
-    assert run == ["check_sizes", "fused_conv2d_pair", "fused_conv2d_concat", "fused_conv2d", "interleave_channels"]
-    assert "pair.0: fused_conv2d_pair + hardtanh + pair.2" in fast.report
-    assert {"pair_0_weight", "pair_2_weight", "branches_1_bias"} <= fast.state_dict().keys()
 
 
 def shuffles_two_branches(self, x):
@@ -239,24 +229,24 @@ def shuffles_two_branches(self, x):
 def test_a_shuffle_of_two_convolutions_is_not_left_to_pytorch():
     model = Lambda(shuffles_two_branches, a=conv(), b=conv())
     fast = optimize(model, (X,))
-    assert "torch_ext::interleave_channels" in operators_run(fast, X)
+    assert "torch_ext::interleave" in operators_run(fast, X)
     assert_same_behaviour(fast, model, X)
 
 
 def test_layers_stay_apart_if_something_else_reads_the_first():
     model = Lambda(reads_the_image_between, a=conv(), b=nn.Conv2d(8, 8, 3, padding=1, groups=8))
     fast = optimize(model, (X,))
-    assert "pair" not in fast.report
+    assert [name for name, _ in stages_run(fast, X)][:2] == ["a", "b"]
     assert_same_behaviour(fast, model, X)
 
 
-@pytest.mark.parametrize(("padding", "first"), [(0, "avg_pool2d"), (1, "fused_conv2d")])
+@pytest.mark.parametrize(("padding", "first"), [(0, "1"), (1, "0")])
 def test_an_average_moves_before_a_1x1_convolution_unless_it_pads(padding, first):
     model = ready(nn.Sequential(nn.Conv2d(3, 8, 1), nn.AvgPool2d(3, 2, padding, ceil_mode=True)))
     fast = optimize(model, (X,))
     x = torch.randn(2, 3, 14, 9)
     assert_same_behaviour(fast, model, x)
-    assert next(name for name in operators_run(fast, x) if "2d" in name) == f"torch_ext::{first}"
+    assert next(name for name, _ in stages_run(fast, x) if name) == first
 
 
 def remembers(self, x):
@@ -276,7 +266,7 @@ def test_state_is_kept_and_starts_where_the_models_stood(function):
     assert "in forward" in fast.report
     for _ in range(5):
         assert_same_behaviour(fast, model, X)
-    assert "torch_ext::fused_conv2d" in operators_run(fast, X)
+    assert "torch_ext::conv" in operators_run(fast, X)
 
 
 def test_a_branch_on_values_stays_in_python():

@@ -9,6 +9,13 @@ from support import assert_near, assert_same, channels_last, ops, random_bytes
 
 from torch_ext import functional
 
+PROGRAM = """torch_ext program 2
+input
+conv inputs=0 weight=0 stride=2,1 padding=1,1,1,1 dilation=1,1 groups=1
+flatten inputs=1
+output inputs=1 planar=0
+output inputs=2 planar=0"""
+
 
 def samples():
     x, w, a = torch.randn(2, 4, 7, 9), torch.randn(6, 4, 3, 3), torch.randn(2, 5, 5)
@@ -34,6 +41,7 @@ def samples():
         "max_pool2d": (q, [3, 3], [2, 2]),
         "avg_pool2d": (x, [2, 2]),
         "global_avg_pool2d": (x,),
+        "run_program": (PROGRAM, [x], [w]),
         "bmm": (a, a.mT),
         "baddbmm": (a[0], a, a),
         "baddbmm_": (a.clone(), a, a),

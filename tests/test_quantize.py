@@ -85,7 +85,7 @@ def test_named_layers_stay_float_and_each_other_has_its_error():
     small = quantize(model, batches(), keep_float=["stem", "head"])
     assert "stem.0: fused_conv2d" in small.report and "head: fused_linear" in small.report
     assert "project: quantized_conv2d + add, error " in small.report
-    assert operators_run(small, batches()[0]).count("torch_ext::quantized_conv2d") == 4
+    assert sum(name.startswith("torch_ext::int8_conv") for name in operators_run(small, batches()[0])) == 4
     with pytest.raises(ValueError, match="keep_float names"):
         quantize(model, batches(), keep_float=["steam"])
 

@@ -3,11 +3,12 @@
 from torch_ext import distributed, functional, nn
 from torch_ext._library import native as _native
 from torch_ext._optimize import optimize
+from torch_ext._profile import profile
 from torch_ext._quantize import quantize
 from torch_ext._runtime.weights import Watch as _Watch
 
 __version__ = "0.1.0"
-__all__ = ["clear_cache", "distributed", "functional", "nn", "optimize", "quantize", "set_strict"]
+__all__ = ["clear_cache", "distributed", "functional", "nn", "optimize", "profile", "quantize", "set_strict"]
 
 
 def set_strict(on: bool) -> None:
@@ -16,6 +17,6 @@ def set_strict(on: bool) -> None:
 
 
 def clear_cache() -> None:
-    """Frees packed weights and recycled buffers. Call it after writing to part of a weight through `.data` or NumPy."""
+    """Frees packed weights, plans and idle memory. Call it after writing to part of a weight via `.data` or NumPy."""
     _native.clear_cache()
     _Watch.expire()

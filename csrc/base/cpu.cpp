@@ -1,5 +1,9 @@
 #include "base/cpu.h"
 
+#include <unistd.h>
+
+#include "base/arithmetic.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -63,9 +67,18 @@ bool cpu_has_wide_multipliers() {
   static const bool wide = cpu_supports(Isa::avx512) && (cpuid(1, 0).eax & kFamilyBits) != kZen4Family;
   return wide;
 }
+
+void pause_briefly() { __builtin_ia32_pause(); }
 #else
+void pause_briefly() {}
 bool cpu_supports(Isa isa) { return isa == Isa::generic; }
 bool cpu_has_wide_multipliers() { return false; }
 #endif
+
+int64_t share_of_l2(double share) {
+  // Blocks gain nothing beyond these bounds. A system that does not tell gets the lower one.
+  static const int64_t bytes = bounded(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
+  return static_cast<int64_t>(share * static_cast<double>(bytes));
+}
 
 }  // namespace torch_ext

@@ -13,4 +13,10 @@ bool cpu_supports(Isa isa);
 // False where a 64-byte multiply runs as two halves, and so is no faster than two narrower ones.
 bool cpu_has_wide_multipliers();
 
+// That many bytes of one core's second-level cache, which blocks of work are sized by.
+int64_t share_of_l2(double share);
+
+// Tells the core that this thread is spinning.
+void pause_briefly();
+
 }  // namespace torch_ext

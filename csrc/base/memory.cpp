@@ -24,15 +24,6 @@ constexpr size_t kHugePage = 2 * kMiB;
 constexpr size_t kIdleScratchCap = 16 * kMiB;      // per thread; above what any ordinary layer takes
 constexpr size_t kLargestBlock = size_t{1} << 47;  // the user address space
 
-// Off, every block has its exact size and is freed at once, so that sanitizers see each overrun.
-bool recycling() {
-  static const bool on = [] {
-    const char* setting = std::getenv("TORCH_EXT_RECYCLE");
-    return setting == nullptr || std::string_view(setting) != "0";
-  }();
-  return on;
-}
-
 // Stands in the cache line before each block.
 struct Header {
   size_t capacity;
@@ -148,6 +139,14 @@ struct ScratchStack {
 thread_local ScratchStack scratch_stack;
 
 }  // namespace
+
+bool recycling() {
+  static const bool on = [] {
+    const char* setting = std::getenv("TORCH_EXT_RECYCLE");
+    return setting == nullptr || std::string_view(setting) != "0";
+  }();
+  return on;
+}
 
 void* allocate_block(size_t bytes) {
   void* block = bytes >= kSmallestRecycled ? Recycler::instance().take(bytes) : nullptr;

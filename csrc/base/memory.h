@@ -16,6 +16,10 @@ void* allocate_block(size_t bytes);
 void recycle_block(void* block);
 void free_block(void* block);
 
+// False under TORCH_EXT_RECYCLE=0: every block has its exact size and is freed at once, so that sanitizers see each
+// overrun.
+bool recycling();
+
 // Returns recycled blocks, and the calling thread's idle scratch, to the system.
 void release_idle_memory();
 size_t recycled_bytes();

@@ -11,6 +11,28 @@ namespace torch_ext {
 // Work, in vector operations, that pays for waking one more thread (a few microseconds).
 inline constexpr double kWorkPerThread = 12'000;
 
+// One thread's contiguous part of some tasks. It keeps an image's rows in one core's cache from layer to layer.
+struct alignas(64) Share {
+  std::atomic<int64_t> claimed = 0;
+  std::atomic<int64_t> stolen = 0;
+};
+
+// Works through share number `own`, and then helps with the others: cores of a shared machine differ in speed.
+// Returns how many tasks it did.
+template <class Work>
+int64_t drain(Share* shares, int64_t parts, int64_t own, int64_t tasks, const Work& work) {
+  int64_t done = 0;
+  for (int64_t i = 0; i < parts; ++i) {
+    const int64_t part = (own + i) % parts;
+    const Range range = even_part(tasks, parts, part);
+    // The owner works from the front and helpers from the back, so the claims never meet.
+    for (int64_t next = range.begin; shares[part].claimed++ < range.size(); ++next, ++done) {
+      work(part == own ? next : range.end - ++shares[part].stolen);
+    }
+  }
+  return done;
+}
+
 // The host's thread pool. Drivers start no thread of their own.
 struct Threads {
   using Body = void (*)(const void* context, int64_t part);
@@ -19,9 +41,13 @@ struct Threads {
   // Calls `body` once for each part in [0, parts), and rethrows what it throws.
   void (*run)(int64_t parts, Body body, const void* context) = nullptr;
 
+  double work_per_thread = kWorkPerThread;
+
+  Threads at_most(int64_t limit) const { return {smaller(count, limit), run, work_per_thread}; }
+
   Threads worth(double vector_operations) const {
-    const double useful = vector_operations / kWorkPerThread;
-    return {useful >= static_cast<double>(count) ? count : larger(1, static_cast<int64_t>(useful)), run};
+    const double useful = vector_operations / work_per_thread;
+    return useful >= static_cast<double>(count) ? *this : at_most(larger(1, static_cast<int64_t>(useful)));
   }
 
   // Gives each thread one contiguous Range of the tasks.
@@ -36,8 +62,7 @@ struct Threads {
         &run_part);
   }
 
-  // Calls work(task) for each task. A thread starts on its own contiguous share, which keeps an image's rows
-  // in one core's cache from layer to layer, and then helps the others: cores of a shared machine differ in speed.
+  // Calls work(task) for each task.
   template <class Work>
   void share(int64_t tasks, const Work& work) const {
     const int64_t parts = smaller(count, tasks);
@@ -46,21 +71,8 @@ struct Threads {
         for (int64_t task = range.begin; task < range.end; ++task) work(task);
       });
     }
-    struct alignas(64) Queue {
-      std::atomic<int64_t> claimed = 0;
-      std::atomic<int64_t> stolen = 0;
-    };
-    std::vector<Queue> queues(parts);
-    split(parts, [&](Range own) {
-      for (int64_t i = 0; i < parts; ++i) {
-        const int64_t part = (own.begin + i) % parts;
-        const Range range = even_part(tasks, parts, part);
-        // The owner works from the front and helpers from the back, so the claims never meet.
-        for (int64_t next = range.begin; queues[part].claimed++ < range.size(); ++next) {
-          work(i == 0 ? next : range.end - ++queues[part].stolen);
-        }
-      }
-    });
+    std::vector<Share> shares(parts);
+    split(parts, [&](Range own) { drain(shares.data(), parts, own.begin, tasks, work); });
   }
 };
 

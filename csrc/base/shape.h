@@ -81,6 +81,7 @@ struct ConvShape {
 struct Layout {
   Extents strides{};
   int64_t channel_stride = 1;
+  bool operator==(const Layout&) const = default;
 };
 
 }  // namespace torch_ext

@@ -1,7 +1,8 @@
 #include "bindings/checks.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "ops/activations.h"
 
 namespace torch_ext {
 namespace {
@@ -74,26 +75,18 @@ std::array<int64_t, 3> Checks::per_dimension(const char* name, at::IntArrayRef v
 }
 
 Activation Checks::activation(std::string_view name, double low, double high) const {
-  // A name of its own, because AOTInductor cannot store an infinite bound.
-  if (name == "relu") return {ActivationKind::clamp, 0, INFINITY};
-  // In the order of ActivationKind.
-  constexpr std::string_view kNames[] = {"none",    "clamp", "leaky_relu", "hardsigmoid", "hardswish",
-                                         "sigmoid", "silu",  "gelu",       "gelu_tanh"};
-  const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
-  TORCH_CHECK(found != std::end(kNames), op, ": activation must be one of relu, ",
-              c10::Join(", ", c10::ArrayRef(kNames)), ", got '", name, "'");
-  return {static_cast<ActivationKind>(found - kNames), low, high};
+  const auto found = activation_named(name, low, high);
+  TORCH_CHECK(found, op, ": activation must be one of relu, ", c10::Join(", ", c10::ArrayRef(kActivationNames)),
+              ", got '", name, "'");
+  return *found;
 }
 
 Quantization Checks::range(const char* name, const Tensor& pair) const {
   dtype(name, pair, {at::kFloat});
   sizes(name, pair, {2});
   if (!pair.is_cpu()) return {};
-  const float scale = pair.const_data_ptr<float>()[0];
-  const float zero_point = pair.const_data_ptr<float>()[pair.stride(0)];
-  TORCH_CHECK(std::isnormal(scale) && scale > 0 && zero_point >= 0 && zero_point <= UINT8_MAX, op, ": ", name,
-              " must hold a positive, finite scale and a zero point in [0, 255], got ", scale, " and ", zero_point);
-  return {scale, static_cast<int32_t>(zero_point)};
+  const float* values = pair.const_data_ptr<float>();
+  return as_operator(op, [&] { return checked_quantization(name, values[0], values[pair.stride(0)]); });
 }
 
 std::optional<Quantization> Checks::range(const char* name, const OptionalTensor& pair) const {

@@ -5,7 +5,9 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "bindings/runtime.h"
+#include "bindings/registration.h"
+#include "bindings/tensors.h"
+#include "bindings/threads.h"
 #include "ops/elementwise/elementwise.h"
 
 // Holds for symbolic sizes too, where it becomes a guard.

@@ -6,10 +6,15 @@
 #include <thread>
 
 #include "bindings/guarded_allocator.h"
+#include "bindings/plan_cache.h"
+#include "bindings/profiler.h"
+#include "bindings/threads.h"
 #include "bindings/weight_cache.h"
+#include "engine/arena.h"
 #include "ops/conv/plan.h"
 #include "ops/conv/sparsity.h"
 #include "ops/settings.h"
+#include "ops/targets.h"
 
 // Declared here, since clang-tidy has no omp.h.
 extern "C" int omp_pause_resource_all(int kind);
@@ -22,12 +27,17 @@ void set_strict(bool on) { torch_ext::set_strict(on); }
 bool is_strict() { return aten_context().strict; }
 
 void clear_cache() {
+  forget_all_plans();
   forget_all_weights();
+  engine::release_arena();
   const Threads threads = aten_context().threads;
   threads.split(threads.count, [](Range) { release_idle_memory(); });
 }
 
-void forget_weight(uintptr_t storage) { torch_ext::forget_weight(std::bit_cast<const void*>(storage)); }
+void forget_weight(uintptr_t storage) {
+  forget_plans(std::bit_cast<const void*>(storage));
+  torch_ext::forget_weight(std::bit_cast<const void*>(storage));
+}
 
 void release_threads() {
   constexpr int kSoftPause = 1;  // it keeps the settings
@@ -36,6 +46,11 @@ void release_threads() {
 
 int64_t packed_bytes() { return packed_weight_bytes(); }
 int64_t recycled_bytes() { return static_cast<int64_t>(torch_ext::recycled_bytes()); }
+
+int64_t arena_bytes() { return engine::arena_bytes(); }
+
+void start_timing() { torch_ext::start_timing(); }
+std::vector<TimedStage> stop_timing() { return torch_ext::stop_timing(); }
 
 void force_target(const std::string& name) { torch_ext::force_target(name); }
 void force_algorithm(const std::string& name) { torch_ext::force_algorithm(name); }

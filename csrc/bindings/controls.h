@@ -18,6 +18,16 @@ void forget_weight(uintptr_t storage);
 void release_threads();
 int64_t packed_bytes();
 int64_t recycled_bytes();
+int64_t arena_bytes();
+
+// Times the stages that the calling thread runs in between.
+struct TimedStage {
+  std::string name, kind, algorithm;
+  std::vector<int64_t> from, to;
+  double seconds, flops, bytes;
+};
+void start_timing();
+std::vector<TimedStage> stop_timing();
 
 // For tests and benchmarks.
 void force_target(const std::string& name);

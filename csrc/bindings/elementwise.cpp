@@ -54,33 +54,39 @@ Tensor fused_elementwise(at::TensorList inputs, const std::optional<c10::List<Te
     quantized += residual->scalar_type() == at::kByte ? 1 : 0;
   }
   TORCH_CHECK(ranges.size() == quantized, op, ": ranges must hold ", quantized, " pairs, one for each uint8 tensor");
-  Elementwise problem{.inputs = {}, .residual = {}, .activation = checks.activation(activation, low, high)};
+  Elementwise problem{.inputs = {}, .activation = checks.activation(activation, low, high)};
   problem.output_quantization = checks.range("output_range", output_range);
   Tensor output = new_output(op, inputs[0], sizes, given(output_range) ? at::kByte : at::kFloat, format);
   if (!has_work(output)) return output;
 
   c10::SmallVector<Tensor, 8> held;
   size_t described = 0;
-  const auto operand = [&](const Tensor& tensor) {
-    held.push_back(flat ? tensor.contiguous(format) : channels_last(op, tensor));
-    Operand result{held.back().const_data_ptr(), flat ? tensor.numel() : tensor.size(1)};
-    if (tensor.scalar_type() == at::kByte) result.quantization = checks.range("each of ranges", ranges[described++]);
-    return result;
+  const auto range_of = [&](const Tensor& tensor) -> std::optional<Quantization> {
+    if (tensor.scalar_type() != at::kByte) return std::nullopt;
+    return checks.range("each of ranges", ranges[described++]);
+  };
+  const auto data_of = [&](const Tensor& tensor) {
+    return held.emplace_back(flat ? tensor.contiguous(format) : channels_last(op, tensor)).const_data_ptr();
   };
   const auto terms = [&](const OptionalTensor& values) {
     return given(values) ? held.emplace_back(values->contiguous()).const_data_ptr<float>() : nullptr;
   };
-  c10::SmallVector<Operand, 8> operands;
-  for (const Tensor& input : inputs) operands.push_back(operand(input));
-  if (given(residual)) problem.residual = operand(*residual);
-  problem.inputs = {operands.data(), operands.size()};
+  c10::SmallVector<const void*, 8> data;
+  for (const Tensor& input : inputs) {
+    const int64_t channels = flat ? input.numel() : input.size(1);
+    problem.inputs.push_back({channels, channels, range_of(input)});
+    problem.output_stride += channels;
+    data.push_back(data_of(input));
+  }
+  if (given(residual)) problem.residual_quantization = range_of(*residual);
   problem.images = flat ? 1 : output.size(0);
   problem.pixels = flat ? 1 : output.size(2) * output.size(3);
   problem.scale = terms(scale);
-  problem.scale_per_image = given(scale) && scale->dim() == 4;
+  problem.gated = given(scale) && scale->dim() == 4;
   problem.shift = terms(shift);
-  problem.output = output.data_ptr();
-  elementwise(aten_context(), problem);
+  const Context context = aten_context();
+  run_layer(context, *prepare_elementwise(context, problem),
+            {data.data(), given(residual) ? data_of(*residual) : nullptr, problem.scale, output.data_ptr()});
   return output;
 }
 
@@ -94,19 +100,19 @@ Tensor interleave(const Tensor& even, const Tensor& odd) {
       new_output(checks.op, even, {even.sym_size(0), even.sym_size(1) * 2, even.sym_size(2), even.sym_size(3)},
                  at::kFloat, at::MemoryFormat::ChannelsLast);
   if (!has_work(output)) return output;
-  c10::SmallVector<Tensor, 2> held;
   // Some channels of a channels-last tensor are read where they lie.
-  const auto pixels_of = [&](const Tensor& tensor) {
+  const auto readable = [&](const Tensor& tensor) {
     const Layout layout = layout_of(tensor);
     const Extents extents{tensor.size(0), 1, tensor.size(2), tensor.size(3)};
-    if (layout.channel_stride == 1 && layout.strides == dense_strides(extents, layout.strides[kWidth])) {
-      return InterleavedInput{tensor.const_data_ptr<float>(), layout.strides[kWidth]};
-    }
-    return InterleavedInput{held.emplace_back(channels_last(checks.op, tensor)).const_data_ptr<float>(),
-                            tensor.size(1)};
+    return layout == Layout{dense_strides(extents, layout.strides[kWidth])} ? tensor : channels_last(checks.op, tensor);
   };
-  interleave_channels(aten_context(), pixels_of(even), pixels_of(odd), even.numel() / even.size(1), even.size(1),
-                      output.mutable_data_ptr<float>());
+  const Tensor first = readable(even);
+  const Tensor second = readable(odd);
+  const Interleaving problem{even.numel() / even.size(1), even.size(1), layout_of(first).strides[kWidth],
+                             layout_of(second).strides[kWidth], output.size(1)};
+  const void* data[] = {first.const_data_ptr(), second.const_data_ptr()};
+  const Context context = aten_context();
+  run_layer(context, *prepare_interleave(context, problem), {.inputs = data, .output = output.data_ptr()});
   return output;
 }
 

@@ -1,15 +1,19 @@
-// Tells the compile backend whether the tensors that it folded are still what they were.
+#include "bindings/fingerprint.h"
+
+#include <torch/library.h>
+
 #include <bit>
 #include <cstring>
 
-#include "bindings/runtime.h"
+#include "base/arithmetic.h"
 
 namespace torch_ext {
 namespace {
 
 constexpr int64_t kWord = sizeof(uint64_t);
-constexpr int64_t kReadWhole = 4096;  // bytes; so few cost no more than samples do
-constexpr int64_t kSamples = 16;
+// Few cache lines are touched, since a whole network's samples are fetched from memory on every pass.
+constexpr int64_t kSamples = 8;
+constexpr int64_t kSampleBytes = 32;
 
 struct Hash {
   uint64_t value = 0;
@@ -35,32 +39,42 @@ struct Hash {
   }
 };
 
-// A version tells of most writes. Batch norm bumps none for its statistics, and inference tensors have none, so
-// vectors and those are read whole. Samples catch a write to all of a matrix through .data or NumPy.
-int64_t fingerprint(at::TensorList tensors) {
-  Hash hash;
-  for (const Tensor& tensor : tensors) {
-    TORCH_CHECK(tensor.is_cpu() && tensor.has_storage(), "_fingerprint: takes dense CPU tensors");
-    const auto* data = static_cast<const char*>(tensor.const_data_ptr());
-    hash.add(std::bit_cast<uintptr_t>(data));
-    hash.add(tensor.is_inference() ? 0 : tensor._version());
-    if (tensor.numel() == 0) continue;
-    int64_t last = 0;
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
-    const int64_t bytes = (last + 1) * tensor.element_size();
-    if (bytes <= kReadWhole || tensor.dim() <= 1 || tensor.is_inference()) {
-      hash.add_all(data, bytes);
-      continue;
-    }
-    for (int64_t sample = 0; sample < kSamples; ++sample) {
-      hash.add_word_at(data + (bytes - kWord) * sample / (kSamples - 1));
-    }
+void add_contents(Hash& hash, const Tensor& tensor, Reading reading) {
+  const auto* data = static_cast<const char*>(tensor.const_data_ptr());
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  const int64_t bytes = (last + 1) * tensor.element_size();
+  if (bytes <= kSamples * kSampleBytes || tensor.dim() <= 1 || (reading == Reading::thorough && tensor.is_inference()))
+    return hash.add_all(data, bytes);
+  for (int64_t sample = 0; sample < kSamples; ++sample) {
+    const char* first = data + (bytes - kSampleBytes) * sample / (kSamples - 1);
+    for (int64_t at = 0; at < kSampleBytes; at += kWord) hash.add_word_at(first + at);
   }
-  return static_cast<int64_t>(hash.value);
+}
+
+int64_t thorough_fingerprint(at::TensorList tensors) {
+  for (const Tensor& tensor : tensors)
+    TORCH_CHECK(tensor.is_cpu() && tensor.has_storage(), "_fingerprint: takes dense CPU tensors");
+  return static_cast<int64_t>(fingerprint(tensors, Reading::thorough));
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) { library.def("_fingerprint(Tensor[] tensors) -> int", fingerprint); }
+uint64_t fingerprint(at::TensorList tensors, Reading reading) {
+  Hash hash;
+  for (const Tensor& tensor : tensors) {
+    hash.add(std::bit_cast<uintptr_t>(tensor.const_data_ptr()));
+    hash.add(tensor.is_inference() ? 0 : tensor._version());
+    hash.add(static_cast<uint64_t>(tensor.scalar_type()));
+    for (const int64_t size : tensor.sizes()) hash.add(size);
+    for (const int64_t stride : tensor.strides()) hash.add(stride);
+    if (tensor.numel() > 0) add_contents(hash, tensor, reading);
+  }
+  return hash.value;
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("_fingerprint(Tensor[] tensors) -> int", thorough_fingerprint);
+}
 
 }  // namespace torch_ext

@@ -67,7 +67,9 @@ struct FloatCall {
   template <class T, class Driver>
   void run(Driver driver, const ConvShape& shape, const ConvLayouts& layouts, T* output,
            std::string_view use = {}) const {
-    driver(aten_context(), prepare(shape, layouts, output, use).problem);
+    const Context context = aten_context();
+    const HeldProblem<T> held = prepare(shape, layouts, output, use);
+    torch_ext::convolve(context, *driver(context, held.problem), held.problem);
   }
 
   Tensor convolve(const ConvOptions& options, at::MemoryFormat format) {
@@ -76,7 +78,7 @@ struct FloatCall {
     if (!has_work(output)) return output;
     if (given(residual)) residual = channels_last(checks.op, *residual);
     with_float_type(input.scalar_type(), [&]<class T>(T) {
-      run<T>(float_conv<T>, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
+      run<T>(prepare_float_conv<T>, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
              output.mutable_data_ptr<T>());
     });
     return output;

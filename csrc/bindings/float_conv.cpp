@@ -35,7 +35,7 @@ Tensor fused_linear(const Tensor& input, const Tensor& weight, const OptionalTen
   const Tensor rows = input.contiguous();
   const FloatCall call{checks, rows, weight, bias, true, given(residual) ? residual->contiguous() : Tensor(), applied};
   const LinearGeometry linear = linear_geometry(weight, output);
-  call.run<float>(float_conv<float>, linear.shape, linear.layouts, output.mutable_data_ptr<float>());
+  call.run<float>(prepare_float_conv<float>, linear.shape, linear.layouts, output.mutable_data_ptr<float>());
   return output;
 }
 
@@ -70,8 +70,8 @@ Tensor fused_conv_transpose2d(const Tensor& input, const Tensor& weight, const O
                                  paddings[dim]};
   }
   const Layout filter{{weight.stride(1), 0, weight.stride(2), weight.stride(3)}, weight.stride(0)};
-  call.run<float>(transposed_conv, shape, {layout_of(input), filter, layout_of(output)},
-                  output.mutable_data_ptr<float>(), c10::str("transposed", stride));
+  call.run<float>(prepare_transposed_conv, shape, {layout_of(input), filter, layout_of(output)},
+                  output.mutable_data_ptr<float>(), transposed_use(strides[0], strides[1]));
   return output;
 }
 

@@ -45,4 +45,9 @@ void guard_outputs(const std::string& side) {
 
 c10::Allocator* guarded_allocator() { return current; }
 
+Buffer guarded_buffer(int64_t bytes) {
+  const auto owner = std::make_shared<c10::DataPtr>(guarded_allocator()->allocate(bytes));
+  return {owner, owner->get()};
+}
+
 }  // namespace torch_ext

@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "base/memory.h"
+
 namespace torch_ext {
 
 // `side` is "before", "after", or "" for off.
@@ -12,5 +14,8 @@ void guard_outputs(const std::string& side);
 
 // Null while it is off.
 c10::Allocator* guarded_allocator();
+
+// Memory from it, for a temporary of the engine.
+Buffer guarded_buffer(int64_t bytes);
 
 }  // namespace torch_ext

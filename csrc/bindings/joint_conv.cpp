@@ -1,4 +1,4 @@
-// Several float32 convolutions in one call, which spares a tensor between them, or a copy after them.
+// Several float32 convolutions in one call. Files of format version 1 hold these; today a plan finds both by itself.
 #include "bindings/float_call.h"
 
 namespace torch_ext {
@@ -37,10 +37,14 @@ Tensor fused_conv2d_pair(const Tensor& input, const Tensor& weight, const Option
   const auto head = first.prepare<float>(between.shape(), {layout_of(input), layout_of(weight), {}}, nullptr);
   auto tail = second.prepare(geometry.shape(), {{}, layout_of(second_weight), layout_of(output)},
                              output.mutable_data_ptr<float>());
-  if (float_conv_pair(context, head.problem, tail.problem)) return output;
+  if (const Prepared both = prepare_conv_chain(context, head.problem, tail.problem, nullptr)) {
+    tail.problem.input = head.problem.input;
+    convolve(context, *both, tail.problem);
+    return output;
+  }
   const Tensor image = first.convolve(options, kChannelsLast);
   tail.problem.input = {image.const_data_ptr<float>(), layout_of(image)};
-  float_conv<float>(context, tail.problem);
+  convolve(context, *prepare_float_conv<float>(context, tail.problem), tail.problem);
   return output;
 }
 
@@ -80,7 +84,7 @@ Tensor fused_conv2d_concat(at::TensorList inputs, at::TensorList weights, at::Te
   float* next = output.mutable_data_ptr<float>();
   for (size_t i = 0; i < count; next += weights[i++].size(0)) {
     if (weights[i].size(0) == 0) continue;
-    call(i).run<float>(float_conv<float>, geometries[i].shape(),
+    call(i).run<float>(prepare_float_conv<float>, geometries[i].shape(),
                        {layout_of(inputs[i]), layout_of(weights[i]), layout_of(output)}, next);
   }
   return output;

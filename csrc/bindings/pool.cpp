@@ -73,7 +73,9 @@ Tensor pool_maximum(const char* op, const Tensor& input, const PoolOptions& opti
   if (!has_work(output)) return output;
   const Tensor dense = input.contiguous(format);
   const auto run = [&]<class T>(T) {
-    max_pool(aten_context(), pooling.job<T>(dense, output, format == at::MemoryFormat::ChannelsLast));
+    const Context context = aten_context();
+    const PoolJob<T> job = pooling.job<T>(dense, output, format == at::MemoryFormat::ChannelsLast);
+    run_layer(context, *prepare_max_pool(context, job), job.input, job.output);
   };
   if (input.scalar_type() == at::kChar) {
     run(int8_t{});
@@ -95,12 +97,13 @@ Tensor max_pool2x2(const Tensor& input, at::IntArrayRef padding, bool ceil_mode)
 }
 
 void average(const Checks& checks, const Pooling& pooling, const Tensor& input, const Tensor& output,
-             Averaging averaging) {
+             const Averaging& averaging) {
   const Tensor dense = channels_last(checks.op, input);
-  averaging.output = output.data_ptr();
-  if (input.scalar_type() == at::kByte)
-    return average_pool(aten_context(), pooling.job<uint8_t>(dense, output, true), averaging);
-  average_pool(aten_context(), pooling.job<float>(dense, output, true), averaging);
+  const Context context = aten_context();
+  const Prepared layer = input.scalar_type() == at::kByte
+                             ? prepare_average_pool(context, pooling.job<uint8_t>(dense, output, true), averaging)
+                             : prepare_average_pool(context, pooling.job<float>(dense, output, true), averaging);
+  run_layer(context, *layer, dense.const_data_ptr(), output.data_ptr());
 }
 
 Tensor avg_pool2d(const Tensor& input, at::IntArrayRef kernel_size, at::IntArrayRef stride, at::IntArrayRef padding,

@@ -14,6 +14,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("release_threads", release_threads);
   module.def("packed_bytes", packed_bytes);
   module.def("recycled_bytes", recycled_bytes);
+  module.def("arena_bytes", arena_bytes);
+  module.def("start_timing", start_timing);
+  module.def("stop_timing", [] {
+    pybind11::list rows;
+    for (const auto& [name, kind, algorithm, from, to, seconds, flops, bytes] : stop_timing())
+      rows.append(pybind11::make_tuple(name, kind, algorithm, from, to, seconds, flops, bytes));
+    return rows;
+  });
   module.def("force_target", force_target);
   module.def("force_algorithm", force_algorithm);
   module.def("guard_outputs", guard_outputs);

@@ -1,6 +1,7 @@
 // The layers of a quantized model. Activations are uint8, each with a range: its scale and zero point.
-#include "base/memory.h"
-#include "bindings/int8_call.h"
+#include "bindings/conv_geometry.h"
+#include "bindings/weight_cache.h"
+#include "ops/conv/conv.h"
 
 namespace torch_ext {
 namespace {
@@ -35,26 +36,28 @@ struct QuantizedLayer {
     return new_output(checks.op, input, sizes, output_range ? at::kByte : at::kFloat, format);
   }
 
-  void run(const Tensor& input, const ConvShape& shape, const ConvLayouts& layouts, const Operand& residual,
-           const Tensor& output) const {
-    auto [epilogue, factor] = requantization(output.data_ptr(), output_range, residual, activation);
-    const int64_t channels = shape.out_channels;
-    const Scratch<float> terms(2 * channels);
-    const auto scaled = [channels](const Tensor& values, float by, float* to) {
-      const Tensor dense = values.contiguous();
-      const float* from = dense.const_data_ptr<float>();
-      std::transform(from, from + channels, to, [by](float value) { return value * by; });
-      return to;
-    };
-    epilogue.scale = scaled(weight_scale, input_range.scale * factor, terms.data());
-    epilogue.bias = scaled(bias, factor, &terms[channels]);
-    const Int8Call call{checks.op,
-                        input,
-                        weight,
-                        std::vector<int32_t>(shape.in_channels, input_range.zero_point),
-                        std::vector<int32_t>(channels, 0),
-                        true};
-    call.run(shape, epilogue, layouts);
+  void run(const Tensor& input, const ConvShape& shape, const ConvLayouts& layouts, const Tensor& output,
+           const void* residual = nullptr, std::optional<Quantization> residual_range = std::nullopt) const {
+    const Tensor scales = weight_scale.contiguous();
+    const Tensor biases = bias.contiguous();
+    const auto kept = packings_of(weight, quantized_use(input_range));
+    const Context context = aten_context();
+    const Prepared layer = as_operator(checks.op, [&] {
+      return prepare_quantized_conv(context,
+                                    {shape,
+                                     layouts.input,
+                                     layouts.output,
+                                     {.data = weight.const_data_ptr(), .layout = layouts.weight, .kept = kept.get()},
+                                     scales.const_data_ptr<float>(),
+                                     biases.const_data_ptr<float>(),
+                                     input_range,
+                                     residual_range,
+                                     output_range,
+                                     activation});
+    });
+    const void* bytes = input.const_data_ptr();
+    latest_algorithm() = layer->algorithm;
+    run_layer(context, *layer, {&bytes, residual, nullptr, output.data_ptr()});
   }
 };
 
@@ -77,9 +80,8 @@ Tensor quantized_conv2d(const Tensor& input, const Tensor& input_range, const Te
   Tensor output = layer.new_result(input, geometry.output_sizes(), at::MemoryFormat::ChannelsLast);
   if (!has_work(output)) return output;
   const Tensor added = given(residual) ? channels_last(checks.op, *residual) : Tensor();
-  const Operand addend{given(residual) ? added.const_data_ptr() : nullptr, 0,
-                       checks.range("residual_range", residual_range)};
-  layer.run(input, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)}, addend, output);
+  layer.run(input, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)}, output,
+            given(residual) ? added.const_data_ptr() : nullptr, checks.range("residual_range", residual_range));
   return output;
 }
 
@@ -92,7 +94,7 @@ Tensor quantized_linear(const Tensor& input, const Tensor& input_range, const Te
   Tensor output = layer.new_result(input, linear_output_sizes(checks, input, weight), at::MemoryFormat::Contiguous);
   if (!has_work(output)) return output;
   const LinearGeometry linear = linear_geometry(weight, output);
-  layer.run(input.contiguous(), linear.shape, linear.layouts, {}, output);
+  layer.run(input.contiguous(), linear.shape, linear.layouts, output);
   return output;
 }
 

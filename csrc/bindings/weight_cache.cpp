@@ -1,26 +1,15 @@
 #include "bindings/weight_cache.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
+
+#include "bindings/fingerprint.h"
 
 namespace torch_ext {
 namespace {
 
 constexpr size_t kUsesPerWeight = 8;   // a weight whose zero points keep changing must not pile up packings
 constexpr int64_t kSweepPeriod = 512;  // calls between searches for dead weights; a miss searches at once
-
-// Inference tensors have no version, and .data and NumPy do not bump it, so some bytes are compared too.
-// Few cache lines are touched, since a whole network's samples are fetched from memory on every pass.
-constexpr int64_t kSampleRuns = 16;
-constexpr int64_t kRunBytes = 16;
-
-struct Contents {
-  const void* data = nullptr;
-  int64_t version = 0;
-  std::array<char, kSampleRuns * kRunBytes> samples{};
-  bool operator==(const Contents&) const = default;
-};
 
 struct Geometry {
   at::ScalarType dtype;
@@ -31,7 +20,7 @@ struct Geometry {
 struct Use {
   Geometry geometry;
   std::string purpose;
-  Contents contents;
+  uint64_t contents;
   std::shared_ptr<PackedWeights> packings;
 };
 
@@ -55,27 +44,10 @@ Cache& cache() {
   return *instance;
 }
 
-Contents contents_of(const Tensor& weight) {
-  Contents contents{weight.const_data_ptr(), weight.is_inference() ? -1 : weight._version()};
-  if (weight.numel() == 0) return contents;
-  int64_t last = 0;
-  for (int64_t dim = 0; dim < weight.dim(); ++dim) last += (weight.size(dim) - 1) * weight.stride(dim);
-  const int64_t bytes = (last + 1) * weight.element_size();
-  const auto* first = static_cast<const char*>(contents.data);
-  if (bytes <= kSampleRuns * kRunBytes) {
-    std::memcpy(contents.samples.data(), first, bytes);
-    return contents;
-  }
-  for (int64_t run = 0; run < kSampleRuns; ++run) {
-    std::memcpy(&contents.samples[run * kRunBytes], first + (bytes - kRunBytes) * run / (kSampleRuns - 1), kRunBytes);
-  }
-  return contents;
-}
-
 }  // namespace
 
 std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_view use) {
-  const Contents contents = contents_of(weight);
+  const uint64_t contents = fingerprint(weight, Reading::samples);
   Geometry geometry{weight.scalar_type(), {weight.sizes().begin(), weight.sizes().end()}};
   geometry.sizes_and_strides.append(weight.strides().begin(), weight.strides().end());
   const std::pair<const void*, int64_t> key{weight.storage().unsafeGetStorageImpl(), weight.storage_offset()};

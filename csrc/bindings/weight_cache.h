@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "bindings/runtime.h"
+#include "bindings/tensors.h"
 #include "ops/conv/packed_weights.h"
 
 namespace torch_ext {

@@ -40,7 +40,7 @@ template <class Total, class T>
   const PoolJob<T> job = shared;
   const Averaging averaging = shared_averaging;
   each_pooled_row(job, [&](const T* input, int64_t rows, int64_t output, int64_t y) {
-    for (int64_t x = 0; x < job.horizontal.output; ++x, output += job.channels) {
+    for (int64_t x = 0; x < job.horizontal.output; ++x, output += job.output_stride) {
       const Taps taps = taps_inside(job.horizontal, x);
       const int64_t divisor =
           counted_taps(job.vertical, y, rows, averaging) * counted_taps(job.horizontal, x, taps.count, averaging);
@@ -51,7 +51,7 @@ template <class Total, class T>
         const auto add_piece = [&](const T* pixel, int64_t count) {
           Tile<V, 1, kVectors> line;
           line.clear();
-          for (int64_t tap = 0; tap < count; ++tap, pixel += job.channels) {
+          for (int64_t tap = 0; tap < count; ++tap, pixel += job.input_stride) {
             line.each([&](V& sum, auto, auto i) {
               if constexpr (sizeof(T) == 1) {
                 sum += widen(access.template read<LaneBytes>(pixel + i * kWidth));
@@ -64,12 +64,12 @@ template <class Total, class T>
           line.each([&](V& sum, auto, auto i) { totals[i].add(convert<Floats>(sum - zero)); });
         };
         for (int64_t row = 0; row < rows; ++row) {
-          const T* first = input + (row * job.horizontal.input + taps.first) * job.channels + c;
+          const T* first = input + (row * job.horizontal.input + taps.first) * job.input_stride + c;
           if constexpr (std::is_same_v<Total, ShortTotal>) {
             add_piece(first, taps.count);
           } else {
             for (int64_t tap = 0; tap < taps.count; tap += kLongestSum)
-              add_piece(first + tap * job.channels, smaller(kLongestSum, taps.count - tap));
+              add_piece(first + tap * job.input_stride, smaller(kLongestSum, taps.count - tap));
           }
         }
         unroll<kVectors>([&](int i) {

@@ -180,7 +180,7 @@ struct TransposeJob {
   const int64_t* to_rows = nullptr;
 };
 
-// Pools `rows` of a dense tensor, counted through all of its images or planes.
+// Pools `rows` of a tensor, counted through all of its images or planes.
 template <class T>
 struct PoolJob {
   const T* input = nullptr;
@@ -189,6 +189,8 @@ struct PoolJob {
   int64_t channels = 1;  // of a pixel
   Window vertical, horizontal;
   Range rows;
+  int64_t input_stride = channels;  // from one pixel to the next
+  int64_t output_stride = channels;
 };
 
 // output = (sum - count * zero_point) * scale / divisor. Bytes get their zero point back, and are rounded.

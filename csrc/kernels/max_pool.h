@@ -24,11 +24,11 @@ template <class T>
 [[gnu::flatten]] void max_pool_pixels(const PoolJob<T>& shared) {
   using V = Vec<T>;
   const PoolJob<T> job = shared;
-  const int64_t row_step = job.vertical.dilation * job.horizontal.input * job.channels;
-  const int64_t tap_step = job.horizontal.dilation * job.channels;
+  const int64_t row_step = job.vertical.dilation * job.horizontal.input * job.input_stride;
+  const int64_t tap_step = job.horizontal.dilation * job.input_stride;
   each_pooled_row(job, [&](const T* input, int64_t rows, int64_t first_output, int64_t) {
     T* output = job.output + first_output;
-    for (int64_t x = 0; x < job.horizontal.output; ++x, output += job.channels) {
+    for (int64_t x = 0; x < job.horizontal.output; ++x, output += job.output_stride) {
       const Taps taps = taps_inside(job.horizontal, x);
       each_channel_run<kLanes<T>>(job.channels, [&](auto access, auto vectors, int64_t c) {
         Tile<V, 1, decltype(vectors)::value> best;
@@ -36,7 +36,7 @@ template <class T>
         best.each(
             [&](V&, auto, auto i) { prefetch<Fetch::for_writing>(output + c + i * kLanes<T>, kPoolOutputAhead); });
         for (int64_t row = 0; row < rows; ++row) {
-          const T* pixel = input + row * row_step + taps.first * job.channels + c;
+          const T* pixel = input + row * row_step + taps.first * job.input_stride + c;
           for (int64_t tap = 0; tap < taps.count; ++tap, pixel += tap_step) {
             best.each([&](V& value, auto, auto i) {
               prefetch(pixel + i * kLanes<T>, kPoolInputAhead);

@@ -26,8 +26,8 @@ inline void each_pooled_row(const PoolJob<T>& job, Visit&& visit) {
   int64_t y = job.rows.begin % job.vertical.output;
   for (int64_t row = job.rows.begin; row < job.rows.end; ++row) {
     const Taps taps = taps_inside(job.vertical, y);
-    visit(job.input + (image * job.vertical.input + taps.first) * job.horizontal.input * job.channels, taps.count,
-          row * job.horizontal.output * job.channels, y);
+    visit(job.input + (image * job.vertical.input + taps.first) * job.horizontal.input * job.input_stride, taps.count,
+          row * job.horizontal.output * job.output_stride, y);
     if (++y == job.vertical.output) {
       y = 0;
       ++image;

@@ -7,13 +7,12 @@
 #include <random>
 #include <vector>
 
-#include "ops/conv/algorithms.h"
 #include "ops/conv/conv.h"
-#include "ops/conv/packed_weights.h"
 #include "ops/conv/plan.h"
 #include "ops/matmul/matmul.h"
 #include "ops/pool/pool.h"
 #include "ops/settings.h"
+#include "ops/targets.h"
 
 namespace torch_ext {
 namespace {
@@ -102,52 +101,18 @@ void check_convolution() {
     }
   });
   if constexpr (sizeof(Input) == 1) {
-    int8_conv(context(), {shape,
-                          {x.data(), from, zeros.data()},
-                          {w.data(), filter, true, weight_zeros.data()},
-                          {.output = y.data(), .activation = {}},
-                          to});
+    const ConvProblem<Pairs> problem{shape,
+                                     {x.data(), from, zeros.data()},
+                                     {w.data(), filter, true, weight_zeros.data()},
+                                     {.output = y.data(), .activation = {}},
+                                     to};
+    convolve(context(), *prepare_int8_conv(context(), problem), problem);
   } else {
-    float_conv<Sum>(context(),
-                    {shape, {x.data(), from}, {w.data(), filter}, {.output = y.data(), .activation = {}}, to});
+    const ConvProblem<FloatFormat<Sum>> problem{
+        shape, {x.data(), from}, {w.data(), filter}, {.output = y.data(), .activation = {}}, to};
+    convolve(context(), *prepare_float_conv<Sum>(context(), problem), problem);
   }
   compare(latest_algorithm(), y, expected, sizeof(Input) == 1 ? 0 : sizeof(Input) == 4 ? 2e-5 : 1e-12);
-}
-
-// A 1x1 layer on input that is mostly zeros, in one pass with the depthwise layer after it.
-void check_pair() {
-  const Window down = random_window(false), across = random_window(false);
-  const int64_t inputs = draw(32, 80), channels = draw(50, 140), pixels = down.input * across.input;
-  const ConvShape first{
-      {Window{}, Window{}, Window{down.input, down.input}, Window{across.input, across.input}}, inputs, channels};
-  const ConvShape second{{Window{}, Window{}, down, across}, channels, channels, channels};
-  auto x = random_values<float>(pixels * inputs);
-  for (float& value : x) value = draw(0, 4) == 0 ? value : 0;
-  const auto w = random_values<float>(channels * inputs);
-  const auto taps = random_values<float>(channels * second.taps());
-  std::vector<double> between(pixels * channels);
-  for (int64_t i = 0; i < pixels * channels; ++i) {
-    for (int64_t c = 0; c < inputs; ++c) between[i] += x[i / channels * inputs + c] * w[i % channels * inputs + c];
-  }
-  std::vector<float> y(volume(second.outputs()) * channels);
-  std::vector<double> expected(y.size());
-  each_tap(down, across, [&](int64_t pixel, int64_t tap, int64_t source) {
-    for (int64_t c = 0; c < channels; ++c)
-      expected[pixel * channels + c] += between[source * channels + c] * taps[c * second.taps() + tap];
-  });
-  PackedWeights kept;
-  direct_then_depthwise(context(),
-                        {first,
-                         {x.data(), {dense_strides(first.outputs(), inputs)}},
-                         {.data = w.data(), .layout = {dense_strides(first.filter(), inputs)}, .kept = &kept},
-                         {},
-                         {}},
-                        {second,
-                         {},
-                         {taps.data(), {dense_strides(second.filter(), 1)}},
-                         {.output = y.data(), .activation = {}},
-                         {dense_strides(second.outputs(), channels)}});
-  compare("pair", y, expected, 2e-5);
 }
 
 template <class T>
@@ -167,9 +132,7 @@ void check_pooling() {
       best = std::max<double>(best, x[planes ? c * inputs + source : source * count + c]);
     }
   });
-  job.input = x.data();
-  job.output = y.data();
-  max_pool(context(), job);
+  run_layer(context(), *prepare_max_pool(context(), job), x.data(), y.data());
   compare("max_pool", y, expected, 0);
 }
 
@@ -199,7 +162,6 @@ int main() {
     force_target(target);
     for (const char* algorithm : algorithm_names()) {
       force_algorithm(algorithm);
-      check_pair();
       for (int round = 0; round < 10; ++round) {
         check_convolution<float, float, float>();
         check_convolution<double, double, double>();

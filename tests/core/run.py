@@ -1,4 +1,4 @@
-"""Builds and runs parity.cpp: `python -m tests.core.run native|aarch64|clang`. Warnings are errors."""
+"""Builds and runs the checks of the core: `python -m tests.core.run native|threads|aarch64|clang`. Warnings fail."""
 
 import os
 import subprocess
@@ -10,6 +10,8 @@ import setup
 # The compiler, its flags, the targets, and what runs the program.
 BUILDS = {
     "native": ("c++", os.environ.get("TORCH_EXT_CXXFLAGS", ""), "avx2,avx512,avx512_vnni", []),
+    # ThreadSanitizer needs addresses that are not randomized.
+    "threads": ("c++", "-O1 -g1 -fsanitize=thread", "generic", ["setarch", "-R"]),
     "aarch64": ("aarch64-linux-gnu-g++", "-static", "generic", ["qemu-aarch64"]),
     "clang": ("clang++", "", "sse,avx2,avx2_vnni,avx512,avx512_vnni", []),
 }
@@ -20,7 +22,11 @@ if __name__ == "__main__":
         CXX=compiler, TORCH_EXT_CXXFLAGS=f"-Werror {flags}", TORCH_EXT_TARGETS=targets, TORCH_EXT_RECYCLE="0"
     )
     sources = {source: flags for source, flags in setup.source_flags().items() if "bindings" not in source.parts}
-    sources[Path("tests/core/parity.cpp")] = "-O1"
+    objects = [f"{source}.o" for source in sources]
+    checks = ["engine"] if sys.argv[1] == "threads" else ["parity", "engine"]
+    sources |= {Path(f"tests/core/{name}.cpp"): "-O1" for name in checks}
     directory = Path("build", f"core-{sys.argv[1]}")
-    setup.run_ninja(directory, sources, {"parity": ([f"{source}.o" for source in sources], "-pthread")})
-    subprocess.run([*runner, directory / "parity"], check=True)
+    links = {name: ([*objects, f"tests/core/{name}.cpp.o"], "-pthread") for name in checks}
+    setup.run_ninja(directory, sources, links)
+    for name in checks:
+        subprocess.run([*runner, directory / name], check=True)

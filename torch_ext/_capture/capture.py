@@ -65,7 +65,7 @@ def _graph_of(program: ExportedProgram) -> fx.Graph:
     paths = {node: spec.target for node, spec in inputs if spec.kind != InputKind.USER_INPUT}
     graph, made = plain_graph(program.graph, {node: values[path] for node, path in paths.items()}, _layer_of)
     for node, path in paths.items():
-        made[node].meta["path"] = path
+        made[node].meta |= {"path": path, "learned": path in program.state_dict}
     return without_identities(graph)
 
 

@@ -106,7 +106,9 @@ class Prober:
                     tensors = [x.to(dtype) if other in changed else x for other, x in enumerate(self.given)]
                     verdicts[changed, dtype] = self._holds(tensors, DTYPE_QUESTIONS, answers)
                 found = verdicts[(index,), dtype], verdicts[alike, dtype]
-                accepted += [dtype] if True in found and False not in found else []
+                # What the model refuses, so do we. It may take a narrow float under autocast, though.
+                works = True in found or dtype in (torch.float16, torch.bfloat16)
+                accepted += [dtype] if works and False not in found else []
             if len(accepted) < len(DTYPES):
                 self.part.dtypes[index] = accepted
 

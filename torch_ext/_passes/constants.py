@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_ext._passes import nodes
+from torch_ext._passes import aliases, nodes
 
 
 def _is_foldable(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
@@ -23,10 +23,15 @@ def fold_constants(graph: fx.Graph) -> None:
             value = nodes.run(node, values)
             values[node] = value.detach() if isinstance(value, Tensor) and node.op != "get_attr" else value
             folded.append(node)
+            if any(source.meta.get("learned") for source in node.all_input_nodes):
+                for holder in (node, *(aliases.group_of(node) if nodes.written(node) else ())):
+                    holder.meta["learned"] = True
         else:
             known = {source: values[source] for source in node.all_input_nodes if source in values}
             changing = [source for source in known if source.meta.get("last_write", source) > node]
-            nodes.substitute(node, known | {source: known[source].clone() for source in changing})
+            known |= {source: known[source].clone() for source in changing}
+            nodes.substitute(node, known)
+            node.meta["literals"] = [value for source, value in known.items() if not source.meta.get("learned")]
         for source in dying[node]:
             values.pop(source, None)
     for node in reversed(folded):

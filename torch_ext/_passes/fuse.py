@@ -101,7 +101,7 @@ def _absorb(layer: fx.Node, node: fx.Node, **changes: Any) -> fx.Node:
 
 def _fuse_affine(node: fx.Node, source: fx.Node, affine: Affine) -> fx.Node:
     channels = nodes.shape(source)[_channel_dim(source)] if nodes.shape(source) else None
-    require(getattr(channels, "is_Integer", isinstance(channels, int)), NO_NEIGHBOUR)
+    require(channels is not None and nodes.is_fixed(channels), NO_NEIGHBOUR)
     fixed_terms = not any(isinstance(source.kwargs.get(term), fx.Node) for term in ("weight", "bias", "scale"))
     joins = fixed_terms and source.kwargs.get("residual") is None and _open_layer(source, node)
     layer = source if joins else _new_pass(node, source)

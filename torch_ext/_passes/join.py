@@ -1,8 +1,9 @@
-"""Joins or swaps neighbouring float32 layers, where that spares a large tensor or a copy.
+"""Joins, swaps or respells neighbouring nodes, where that spares a large tensor, a copy or a call of PyTorch.
 
 It comes last, and works on a copy: quantization and the names of buffers go by the single layers.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ from torch import fx
 
 from torch_ext._library import ops
 from torch_ext._passes import nodes
-from torch_ext._passes.activations import ACTIVATION_ARGUMENTS
 
 aten = torch.ops.aten
-LARGEST_PAIRED_GROUP = 8  # channels; larger groups seldom take the depthwise kernel
+SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def _is_plain_conv(node: Any) -> bool:
@@ -28,54 +28,12 @@ def _only_feeds(source: Any, node: fx.Node) -> bool:
     return list(source.users) == [node]
 
 
-def _steps(conv: fx.Node) -> tuple[str, ...]:
-    return conv.meta.get("layer") or "conv", *conv.meta.get("fused", ())
-
-
-def _pair(second: fx.Node) -> fx.Node | None:
-    """A dense convolution, and a depthwise one after it."""
-    values: Any = second.kwargs
-    first = values["input"]
-    if not (_is_plain_conv(second) and _is_plain_conv(first) and _only_feeds(first, second)):
-        return None
-    outputs, inputs = values["weight"].shape[:2]
-    if first.kwargs["groups"] != 1 or outputs != inputs * values["groups"] or values["groups"] == 1:
-        return None
-    if inputs > LARGEST_PAIRED_GROUP:
-        return None
-    renamed = {f"second_{name}": value for name, value in values.items()}
-    pair = nodes.add(second, ops.fused_conv2d_pair.default, **first.kwargs, **renamed)
-    pair.meta |= {"layer": first.meta.get("layer"), "fused": (*first.meta.get("fused", ()), *_steps(second))}
-    return pair
-
-
 def _concatenated(node: Any) -> list[Any]:
     """The inputs of a pass that does nothing but join them."""
     if nodes.packet(node) is not ops.fused_elementwise or node.kwargs["activation"] != "none":
         return []
     terms = ("ranges", "scale", "shift", "residual", "output_range")
     return list(node.kwargs["inputs"]) if all(node.kwargs[term] is None for term in terms) else []
-
-
-def _concat(node: fx.Node) -> fx.Node | None:
-    """Convolutions that write their results side by side."""
-    convs = _concatenated(node)
-    if len(set(convs)) < max(2, len(convs)) or not all(
-        _is_plain_conv(each) and _only_feeds(each, node) for each in convs
-    ):
-        return None
-    activations = {tuple(conv.kwargs[name] for name in ACTIVATION_ARGUMENTS) for conv in convs}
-    if len(activations) > 1 or any(conv.kwargs["bias"] is None for conv in convs):
-        return None
-    tensors = [[conv.kwargs[name] for conv in convs] for name in ("input", "weight", "bias")]
-    windows = []
-    for conv in convs:
-        for name, count in (("stride", 2), ("padding", 4), ("dilation", 2)):
-            windows += list(conv.kwargs[name]) * (count // len(conv.kwargs[name]))
-        windows.append(conv.kwargs["groups"])
-    concat = nodes.add(node, ops.fused_conv2d_concat.default, *tensors, windows, *activations.pop())
-    concat.meta["fused"] = tuple(step for conv in convs for step in _steps(conv))
-    return concat
 
 
 def _shuffle(node: fx.Node) -> fx.Node | None:
@@ -115,17 +73,40 @@ def _pool_first(pool: fx.Node) -> fx.Node | None:
     return moved
 
 
-# A shuffle spares more than a joint concatenation does, so it has the first pick.
+def _as_flatten(node: fx.Node) -> fx.Node | None:
+    """Between an image and rows, which the engine can do without the sizes that a reshape takes."""
+    source = nodes.first_input(node)
+    before, after = nodes.shape(source), nodes.shape(node)
+    if not nodes.has_sure_rank(source) or before[:1] != after[:1]:
+        return None
+    if len(before) == 4 and len(after) == 2:
+        return nodes.add(node, aten.flatten.using_ints, source, 1)
+    if len(before) == 2 and after[1:] == (before[1], 1, 1) and nodes.is_fixed(before[1]):
+        return nodes.add(node, aten.unflatten.int, source, 1, [int(before[1]), 1, 1])
+    return None
+
+
+def _as_slice(node: fx.Node) -> fx.Node | None:
+    """One of the pieces that an image's channels are split into."""
+    split, index = node.args
+    if not nodes.calls(split, *SPLITS) or not nodes.has_sure_rank(split):
+        return None
+    source, pieces, dim = split.kwargs.values()  # type: ignore[union-attr]
+    sizes = nodes.shape(source)
+    if len(sizes) != 4 or dim not in (1, -3) or not nodes.is_fixed(sizes[1]) or nodes.among(pieces):
+        return None
+    channels = split.target(torch.arange(int(sizes[1])), pieces)[index].tolist()  # type: ignore[operator, union-attr]
+    return nodes.add(node, aten.slice.Tensor, source, 1, channels[0], channels[-1] + 1) if channels else None
+
+
 RULES = [
-    (aten.reshape.default, _shuffle),
-    (ops.avg_pool2d.default, _pool_first),
-    (ops.fused_conv2d.default, _pair),
-    (ops.fused_elementwise.default, _concat),
+    {aten.reshape.default: _shuffle},
+    {aten.reshape.default: _as_flatten, operator.getitem: _as_slice, ops.avg_pool2d.default: _pool_first},
 ]
 
 
 def joined(graph: fx.Graph) -> fx.Graph:
     result = nodes.copy_of(graph)
-    for target, rule in RULES:
-        nodes.apply_rules(result, {target: rule})
+    for rules in RULES:
+        nodes.apply_rules(result, rules)
     return result

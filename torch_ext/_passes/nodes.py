@@ -5,6 +5,8 @@
   "layer"           the module's path in the model
   "origin"          the name of the captured node that it stems from
   "value"           of a `get_attr` node: a parameter or other constant
+  "learned"         a constant that is in the model's `state_dict`, or is computed from one that is
+  "literals"        those of its constants that are not
   "memory"          what `aliases.note_memory` saw when PyTorch ran the node
   "pinned"          no pass may change, move or look through the node
   "left"            why a pass left the node to PyTorch
@@ -153,6 +155,10 @@ def evaluate(graph: fx.Graph, inputs: Any, visit: Any = None) -> Any:
 
 def shape(node: Any) -> tuple[Any, ...]:
     return node.meta.get("shape", ()) if isinstance(node, fx.Node) else ()
+
+
+def is_fixed(size: Any) -> bool:
+    return not getattr(size, "free_symbols", None)
 
 
 def dtype(node: Any) -> torch.dtype | None:

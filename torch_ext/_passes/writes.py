@@ -33,6 +33,13 @@ def _is_seen(node: fx.Node, target: fx.Node) -> bool:
     return any(each.op != "call_function" or any(user > node for user in nodes.readers(each)) for each in before)
 
 
+def _is_dead_write(node: fx.Node) -> bool:
+    targets = nodes.written(node)
+    is_random = nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+    is_known = getattr(node.target, "namespace", "") == "aten" and not is_random
+    return bool(targets) and is_known and not any(_is_seen(node, target) for target in targets)
+
+
 def _undo_write(node: fx.Node) -> None:
     target, plain = nodes.first_input(node), _plain_form(node.target)
     if plain is None or nodes.written(node) != [target] or not aliases.is_dense(target):
@@ -72,3 +79,6 @@ def undo_writes(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if nodes.written(node):
             _undo_write(node)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and (_is_dead_write(node) or not nodes.has_effect(node)):
+            graph.erase_node(node)

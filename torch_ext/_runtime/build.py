@@ -32,4 +32,5 @@ def graph_module(part: Capture) -> OptimizedModule:
     module = OptimizedModule.from_source(emitter.method(part.interface.outputs), emitter.function())
     for name, tensor in emitter.buffers.items():
         module.register_buffer(name, tensor)
+    module._literals = frozenset(emitter.literals)
     return module

@@ -16,6 +16,7 @@ from torch_ext._passes.isolate import own, owners_that_copy
 from torch_ext._passes.join import joined
 from torch_ext._runtime.interface import Slot
 from torch_ext._runtime.modules import without_overloads
+from torch_ext._runtime.stretches import with_programs
 
 aten = torch.ops.aten
 TEMPLATES: dict[Any, str] = {
@@ -72,7 +73,9 @@ class Emitter:
         self._names: dict[fx.Node, str] = {}
         self._scripted = False
         self._steps(graph)  # names the buffers, so that a state_dict does not depend on what is joined
-        self._graph = joined(graph)
+        self._graph = with_programs(joined(graph))
+        literals = {id(value) for node in graph.nodes for value in node.meta.get("literals", ())}
+        self.literals = [name for key, name in self._buffer_names.items() if key in literals]  # no weight affects these
 
     def function(self) -> str:
         """From a list of the buffers, and the inputs, to a tuple. It names each overload."""

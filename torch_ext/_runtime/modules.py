@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_ext._packing import KeepsPackedWeights
+from torch_ext._runtime.format import FORMAT_VERSION, check_version
 from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
 from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of
 from torch_ext._runtime.migration import rename_version_1
@@ -23,7 +24,8 @@ class OptimizedModule(KeepsPackedWeights):
 
     _sources: tuple[str, str]  # of `forward`, and of `_function`
     _function: Any
-    _version = 2  # of the format; a state_dict records it
+    _literals = frozenset[str]()  # the buffers that the architecture alone decides
+    _version = FORMAT_VERSION  # a state_dict records it
 
     @classmethod
     def from_source(cls, method: str, function: str) -> "OptimizedModule":
@@ -34,8 +36,9 @@ class OptimizedModule(KeepsPackedWeights):
         return super().train(False)  # batch norm is folded, and dropout is gone
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        check_version(metadata.get("version", 1), "state_dict")
         if metadata.get("version", 1) == 1:
-            rename_version_1(state, prefix, self._buffers)  # type: ignore[arg-type]
+            rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
         super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
 
     def _run(self, *inputs: Any) -> Any:
@@ -48,7 +51,7 @@ class OptimizedModule(KeepsPackedWeights):
         return function(list(self._buffers.values()), *inputs)
 
     def __reduce__(self) -> Any:
-        return module_from_source, self._sources, self.__dict__
+        return module_from_source, (FORMAT_VERSION, *self._sources), self.__dict__
 
 
 def without_overloads(source: str) -> str:
@@ -65,8 +68,9 @@ def function_from(source: str) -> Any:
     return namespace["forward"]
 
 
-def module_from_source(method: str, function: str) -> OptimizedModule:
-    return OptimizedModule.from_source(method, function)
+def module_from_source(version: int, *sources: str) -> OptimizedModule:
+    check_version(version, "pickle")
+    return OptimizedModule.from_source(*sources)
 
 
 class StructuredModule(torch.nn.Module):

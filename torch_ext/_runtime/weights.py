@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from torch_ext._library import ops
 class Watch:
     """It holds no tensor, so that a model's memory goes with the model."""
 
-    _all: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Watch]"] = weakref.WeakSet()
 
     def __init__(self, weights: list[Tensor]) -> None:
         self._storages = {weight.untyped_storage()._cdata for weight in weights}

@@ -31,6 +31,7 @@ struct BlockRequest {
 // A task is one box of pixels and one slice of columns.
 class Blocks {
  public:
+  Blocks() = default;
   Blocks(const BlockRequest& request, int64_t threads);
 
   int64_t boxes() const { return volume(parts_); }
@@ -43,10 +44,10 @@ class Blocks {
  private:
   double imbalance(int64_t threads) const;
 
-  Extents extents_;
-  Extents parts_;
-  int64_t columns_;
-  int64_t slices_;
+  Extents extents_{};
+  Extents parts_{};
+  int64_t columns_ = 1;
+  int64_t slices_ = 1;
   int64_t pieces_ = 1;  // of a slice; they follow each other, so a box stays with one thread
 };
 

@@ -1,29 +1,61 @@
 // Convolution's entry points. Each takes a shape that has at least one output.
 #pragma once
 
-#include "ops/context.h"
-#include "ops/conv/problem.h"
+#include <string>
+
+#include "ops/conv/conv_layer.h"
+#include "ops/conv/plan.h"
+#include "ops/elementwise/elementwise.h"
 
 namespace torch_ext {
 
 template <class T>
-void float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem);
+Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem);
 
-// Runs a 2-D convolution and the one that reads its output, without storing that. It gives the values that two
-// calls would. False, with nothing done, where two calls are the better way.
-bool float_conv_pair(const Context& context, const ConvProblem<Float32>& first, const ConvProblem<Float32>& second);
+// These two run 2-D layers that each read the one before, without storing what lies between. They give the values
+// that the single layers would, and return null where those are the better way.
+Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& first,
+                            const ConvProblem<Float32>& second, const ConvProblem<Float32>* third);
+Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const ConvProblem<Float32>& conv);
 
 // The transposed convolution whose windows map its outputs to its inputs: each holds the sizes and the
 // filter, stride and padding that the user gave. One group, no dilation, and taps >= stride.
-void transposed_conv(const Context& context, const ConvProblem<Float32>& problem);
+Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem);
 
 // Sums (x - zx)(w - zw) exactly. The input's padding_pixel holds zx, and the epilogue's offset, if
 // any, an int32 bias. Throws std::invalid_argument if a sum could pass int32.
-void int8_conv(const Context& context, ConvProblem<Pairs> problem);
+Prepared prepare_int8_conv(const Context& context, ConvProblem<Pairs> problem);
+
+// A layer of a quantized model: activation(sum * input scale * weight_scale + bias + residual).
+struct QuantizedConv {
+  ConvShape shape;
+  Layout input, output;
+  Filter filter;  // int8, with no zero point
+  const float* weight_scale = nullptr;
+  const float* bias = nullptr;
+  Quantization input_range;
+  std::optional<Quantization> residual_range, output_range;
+  Activation activation;
+};
+Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer);
+
+// What the packings of those two depend on, beside the weight.
+inline std::string transposed_use(int64_t down, int64_t across) {
+  return "transposed " + std::to_string(down) + " " + std::to_string(across);
+}
+inline std::string quantized_use(const Quantization& input) { return "zero point " + std::to_string(input.zero_point); }
 
 // Writes the zero-point compensation of every output as [output channel][depth][height][width].
 // `zero_points` holds zx for each input channel.
 void zero_point_compensation(const Context& context, const ConvShape& shape, const Filter& filter,
                              const int32_t* zero_points, bool padding_only, int32_t* output);
+
+// For a single call: runs a layer on the tensors that its problem points to.
+template <class Problem>
+void convolve(const Context& context, const Layer& layer, const Problem& problem) {
+  const void* input = problem.input.data;
+  latest_algorithm() = layer.algorithm;
+  run_layer(context, layer, {&input, problem.epilogue.residual, nullptr, problem.epilogue.output});
+}
 
 }  // namespace torch_ext

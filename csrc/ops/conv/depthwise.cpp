@@ -6,9 +6,9 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kStagedBytes = 96 << 10;  // of input for one box; with its staged output it fits any L2
-constexpr int64_t kStagedChannels = 32;     // planes read at a time; prefetchers follow few streams
-constexpr int64_t kPixelsInPlace = 1024;    // in a box; small enough that threads can even out their shares
+constexpr double kStagedShare = 3.0 / 32;  // of L2, for the input of one box; its staged output takes as much
+constexpr int64_t kStagedChannels = 32;    // planes read at a time; prefetchers follow few streams
+constexpr int64_t kPixelsInPlace = 1024;   // in a box; small enough that threads can even out their shares
 
 // The kernel pads by itself, so it reads a channels-last input in place, and anything else from a patch.
 template <class T>
@@ -27,50 +27,62 @@ BlockRequest block_request(const ConvProblem<F>& problem, int64_t lanes) {
   const int64_t pixel_bytes =
       ceil_div(shape.in_channels, request.slices) * int64_t{sizeof(typename F::Input)} * shape.pixels_per_output();
   request.rows = shape.axes[kHeight].taps;
-  request.size = larger(kStagedBytes / pixel_bytes, request.rows * 2 * shape.axes[kWidth].taps);
+  request.size = larger(share_of_l2(kStagedShare) / pixel_bytes, request.rows * 2 * shape.axes[kWidth].taps);
   return request;
 }
 
 template <class F>
-void compute(const Context& context, const ConvProblem<F>& problem, const Depthwise<F>& depthwise, const Box& box,
-             Range channels) {
-  const auto read = [&](const Windows& windows, const typename F::Input* input, const Extents& strides) {
-    depthwise.compute(box, channels, windows, strides[kWidth],
-                      [&](const Extents& at) { return input + offset_of(at, strides); });
-  };
-  if (reads_in_place(problem.input)) {
-    return read(depthwise.windows_of(box), problem.input.data + channels.begin, problem.input.layout.strides);
+class DepthwiseLayer final : public ConvLayer<F> {
+  using Base = ConvLayer<F>;
+  using Base::context_, Base::problem_, Base::shape_;
+
+ public:
+  DepthwiseLayer(const Context& context, const ConvProblem<F>& problem)
+      : Base(context, problem), lanes_(context.products<F>().lanes), depthwise_(context_, problem_) {
+    this->threads = context.threads.worth(depthwise_.work()).count;
+    blocks_ = Blocks(block_request<F>(problem, lanes_), this->threads);
+    this->tasks = blocks_.tasks();
   }
-  const Region region = region_under(problem.shape, box);
-  const Patch<typename F::Input> patch(context, problem.shape, problem.input, region, channels, channels.size());
-  Windows windows;
-  for (int axis = 0; axis < kAxes; ++axis) {
-    windows[axis] = {region[axis].size(),      box[axis].size(),      problem.shape.axes[axis].taps,
-                     region[axis].output_step, region[axis].tap_step, 0};
+
+ private:
+  void compute(int64_t task, const typename Base::Input& input, const typename F::Epilogue& epilogue) const override {
+    const Box box = blocks_.box(task);
+    // A partial last vector overlaps the one before it, so it always joins that one's slice.
+    const Range vectors = blocks_.slice(task);
+    const int64_t all = shape_.in_channels;
+    const Range channels{vectors.begin * lanes_, vectors.end == all / lanes_ ? all : vectors.end * lanes_};
+    const auto read = [&](const Windows& windows, const typename F::Input* pixels, const Extents& strides) {
+      depthwise_.compute(box, channels, windows, strides[kWidth],
+                         {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)},
+                         [&](const Extents& at) { return pixels + offset_of(at, strides); });
+    };
+    if (reads_in_place(input))
+      return read(depthwise_.windows_of(box), input.data + channels.begin, input.layout.strides);
+    const Region region = region_under(shape_, box);
+    const Patch<typename F::Input> patch(context_, shape_, input, region, channels, channels.size());
+    Windows windows;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      windows[axis] = {region[axis].size(),      box[axis].size(),      shape_.axes[axis].taps,
+                       region[axis].output_step, region[axis].tap_step, 0};
+    }
+    read(windows, patch.data(), patch.strides());
   }
-  read(windows, patch.data(), patch.strides());
-}
+
+  const int64_t lanes_;
+  const Depthwise<F> depthwise_;
+  Blocks blocks_;
+};
 
 }  // namespace
 
 template <class F>
-void depthwise_conv(const Context& context, const ConvProblem<F>& problem) {
-  const int64_t lanes = context.products<F>().lanes;
-  const int64_t channels = problem.shape.in_channels;
-  const Depthwise<F> depthwise(context, problem);
-  const Threads threads = context.threads.worth(depthwise.work());
-  const Blocks blocks(block_request<F>(problem, lanes), threads.count);
-  threads.share(blocks.tasks(), [&](int64_t task) {
-    // A partial last vector overlaps the one before it, so it always joins that one's slice.
-    const Range vectors = blocks.slice(task);
-    compute(context, problem, depthwise, blocks.box(task),
-            {vectors.begin * lanes, vectors.end == channels / lanes ? channels : vectors.end * lanes});
-  });
+Prepared prepare_depthwise(const Context& context, const ConvProblem<F>& problem) {
+  return std::make_unique<DepthwiseLayer<F>>(context, problem);
 }
 
-template void depthwise_conv<Float32>(const Context&, const ConvProblem<Float32>&);
-template void depthwise_conv<Float64>(const Context&, const ConvProblem<Float64>&);
-template void depthwise_conv<Pairs>(const Context&, const ConvProblem<Pairs>&);
-template void depthwise_conv<Quads>(const Context&, const ConvProblem<Quads>&);
+template Prepared prepare_depthwise<Float32>(const Context&, const ConvProblem<Float32>&);
+template Prepared prepare_depthwise<Float64>(const Context&, const ConvProblem<Float64>&);
+template Prepared prepare_depthwise<Pairs>(const Context&, const ConvProblem<Pairs>&);
+template Prepared prepare_depthwise<Quads>(const Context&, const ConvProblem<Quads>&);
 
 }  // namespace torch_ext

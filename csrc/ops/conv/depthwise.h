@@ -6,7 +6,6 @@
 
 namespace torch_ext {
 
-// Holds scratch, so it lives in one scope of one thread. Others may call it.
 template <class F>
 class Depthwise {
   using Input = typename F::Input;
@@ -28,8 +27,6 @@ class Depthwise {
         padding_(shape_.in_channels) {
     if (problem_.input.padding_pixel != nullptr) {
       std::copy_n(problem_.input.padding_pixel, shape_.in_channels, padding_.data());
-    } else {
-      std::fill_n(padding_.data(), shape_.in_channels, Input{0});
     }
   }
 
@@ -50,11 +47,11 @@ class Depthwise {
   // `channels` start at a whole vector, and fill at least one. row_at(index) points to the first of them in an input
   // row.
   template <class RowAt>
-  void compute(const Box& box, Range channels, const Windows& windows, int64_t pixel_stride, RowAt row_at) const {
+  void compute(const Box& box, Range channels, const Windows& windows, int64_t pixel_stride, const Destination<F>& to,
+               RowAt row_at) const {
     const Extents extents = extents_of(box);
     const int64_t rows = volume(extents) / extents[kWidth];
-    const OutputBlock<F> output(problem_.epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides),
-                                extents, channels);
+    const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, channels);
     const Scratch<int64_t> output_rows(rows);
     const Scratch<const Input*> input_rows(rows * filter_rows_);
     list_offsets({extents[kBatch], extents[kDepth], extents[kHeight], 1}, output.strides(), output.origin(),
@@ -79,7 +76,7 @@ class Depthwise {
                         .window = windows[kWidth],
                         .channels = channels,
                         .group_size = shape_.group_inputs(),
-                        .weights = static_cast<const Weight*>(packed_.get()) + channels.begin / lanes_ * vector_size_,
+                        .weights = packed_.weights<Weight>() + channels.begin / lanes_ * vector_size_,
                         .epilogue = output.epilogue(),
                         .output_rows = output_rows.data(),
                         .rows = rows,
@@ -117,8 +114,8 @@ class Depthwise {
   const int64_t vectors_;
   const int64_t filter_rows_;
   const int64_t vector_size_;  // Weights for one vector of channels
-  const Buffer packed_;
-  const Scratch<Input> padding_;
+  const Packing packed_;
+  std::vector<Input> padding_;
 };
 
 }  // namespace torch_ext

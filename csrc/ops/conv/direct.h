@@ -16,6 +16,27 @@ inline int64_t taps_per_run(const ConvShape& shape) {
   return shape.groups == 1 && across.dilation == 1 && across.stride <= across.taps ? across.taps : 1;
 }
 
+inline bool is_pointwise(const Window& w) {
+  return w.taps == 1 && w.stride == 1 && w.padding == 0 && w.input == w.output;
+}
+
+// A 1x1 filter does not care where rows end, so rows that adjoin become one, and boxes can be cut anywhere.
+template <class Problem>
+Problem with_rows_joined(Problem problem) {
+  Window& across = problem.shape.axes[kWidth];
+  for (const int axis : {kHeight, kDepth, kBatch}) {
+    Window& outer = problem.shape.axes[axis];
+    const auto adjoins = [&](const Layout& layout) {
+      return outer.input == 1 || layout.strides[axis] == across.input * layout.strides[kWidth];
+    };
+    if (!is_pointwise(across) || !is_pointwise(outer) || !adjoins(problem.input.layout) || !adjoins(problem.output))
+      break;
+    across.input = across.output = across.input * outer.input;
+    outer = {};
+  }
+  return problem;
+}
+
 template <class F>
 class Direct {
   using Operand = typename F::Operand;
@@ -30,14 +51,6 @@ class Direct {
 
  public:
   using Weights = PanelWeights<Weight, Pack>;
-
-  // Where a box goes. `first` is the offset of channel 0 of its first pixel.
-  struct Destination {
-    const typename F::Epilogue& epilogue;
-    const Layout& layout;
-    int64_t first;
-    bool in_cache = false;
-  };
 
   Direct(const Context& context, const ConvProblem<F>& problem)
       : context_(context),
@@ -58,9 +71,28 @@ class Direct {
     return vectors * static_cast<double>(depth_) / F::kUnit * static_cast<double>(volume(shape_.outputs()) + kLoadCost);
   }
 
+  // Only weights that are kept are searched for infinities, and so only they skip zeros.
   Weights weights(bool used_once) const {
-    return {context_,  problem_.filter, {&kernels_.gemm, shape_.groups, run_taps_}, panels_, depth_,
-            used_once, Pack{*this}};
+    const bool search = std::is_same_v<F, Float32> && problem_.filter.kept != nullptr;
+    const PackingKey key{&kernels_.gemm, shape_.groups, run_taps_};
+    return {context_, problem_.filter, key, panels_, depth_, used_once, Pack{*this}, search};
+  }
+
+  BlockRequest block_request() const {
+    constexpr double kPatchShare = 3.0 / 16;  // of L2, for a box's input, beside a chunk of weights
+    constexpr int64_t kFewestPixels = 64;     // in a box; with fewer, weights cannot arrive from L3 in time
+    constexpr int64_t kMostPixels = 256;      // keeps the tables of rows in L1
+    const int64_t pixel_bytes = shape_.in_channels * int64_t{sizeof(Operand)} * shape_.pixels_per_output();
+    const Extents outputs = shape_.outputs();
+    const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
+    return {.extents = outputs,
+            // Weights that outweigh a small image are better read once than the image is kept in L2.
+            .size = heavy && volume(outputs) <= kMostPixels
+                        ? kMostPixels
+                        : bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, kMostPixels),
+            .rows = smaller(shape_.axes[kHeight].taps, 4),
+            .columns = panels_.count(),
+            .heavy_weights = heavy};
   }
 
   // True if the box reads no padding, and the kernel can take the input as it is.
@@ -78,7 +110,8 @@ class Direct {
     return true;
   }
 
-  void compute(const Box& box, Range slice, const Weights& weights, const Destination& to) const {
+  void compute(const Box& box, Range slice, const Weights& weights, const Source<typename F::Input>& source,
+               const Destination<F>& to, bool input_in_cache = false) const {
     const Extents extents = extents_of(box);
     const int64_t pixels = volume(extents);
     const Range inputs = panels_.inputs(slice);
@@ -94,14 +127,14 @@ class Direct {
     const Operand* input = nullptr;
     Extents strides = problem_.input.layout.strides;
     if (reads_in_place(box)) {
-      input = reinterpret_cast<const Operand*>(problem_.input.data) + inputs.begin;
+      input = reinterpret_cast<const Operand*>(source.data) + inputs.begin;
       for (int axis = 0; axis < kAxes; ++axis) {
         input += region[axis].origin * strides[axis];
         region[axis].output_step = extents[axis] > 1 ? shape_.axes[axis].stride : 0;
         region[axis].tap_step = run_extents[axis] > 1 ? shape_.axes[axis].dilation : 0;
       }
     } else {
-      input = patch.emplace(context_, shape_, problem_.input, region, inputs, inputs.size()).data();
+      input = patch.emplace(context_, shape_, source, region, inputs, inputs.size()).data();
       strides = patch->strides();
     }
     list_offsets(extents, stepped(strides, region, &PatchAxis::output_step), 0, input_rows);
@@ -114,14 +147,14 @@ class Direct {
                           .run_count = volume(run_extents),
                           .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
                           .output_rows = output_rows,
-                          .cold_input = !patch};
+                          .cold_input = !patch && !input_in_cache};
     multiply(rows, output_rows, extents, slice, weights, to);
   }
 
  private:
   // Takes the rows through each panel of the slice, or through several at once where that skips their zeros.
   void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
-                const Weights& weights, const Destination& to) const {
+                const Weights& weights, const Destination<F>& to) const {
     const int64_t sparse_vectors = fewest_sparse_vectors(context_, rows, panels_.vectors(slice), weights);
     const int64_t most_panels = sparse_vectors <= kSparseVectors ? most_sparse_panels() : 1;
     const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());

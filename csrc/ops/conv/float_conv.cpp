@@ -1,5 +1,6 @@
 #include "ops/conv/conv.h"
-#include "ops/conv/run_plan.h"
+#include "ops/conv/direct.h"
+#include "ops/conv/prepare_plan.h"
 
 namespace torch_ext {
 namespace {
@@ -13,7 +14,8 @@ struct Choice {
 };
 
 template <class F>
-Choice choose(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
+Choice choose(const Context& context, const ConvProblem<F>& problem) {
+  const int winograd_tiles = context.strict ? 0 : kWinogradTileCount;
   const auto plan_on = [&](const Context& candidate) {
     PlanRequest request = plan_request<F>(candidate, problem, winograd_tiles);
     if (context.strict) {
@@ -33,27 +35,42 @@ Choice choose(const Context& context, const ConvProblem<F>& problem, int winogra
   return {context, plan};
 }
 
+// Null unless the plan picks this algorithm: a layer must give the same values whether it is fused or not.
+std::optional<Targeted> if_planned(const Context& context, const ConvProblem<Float32>& problem, Algorithm wanted) {
+  const Choice choice = choose<Float32>(context, problem);
+  if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0) return std::nullopt;
+  return Targeted{choice.context, problem};
+}
+
+std::optional<Targeted> if_pointwise(const Context& context, const ConvProblem<Float32>& problem) {
+  if (problem.shape.groups != 1 || !std::ranges::all_of(problem.shape.axes, is_pointwise)) return std::nullopt;
+  return if_planned(context, problem, Algorithm::direct);
+}
+
 }  // namespace
 
 template <class T>
-void float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
-  const Choice choice = choose<FloatFormat<T>>(context, problem, context.strict ? 0 : kWinogradTileCount);
-  run_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
+Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
+  const Choice choice = choose<FloatFormat<T>>(context, problem);
+  return prepare_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
 }
 
-bool float_conv_pair(const Context& context, const ConvProblem<Float32>& first, const ConvProblem<Float32>& second) {
-  if (!suits_one_pass(first.shape, second.shape, context.threads.count)) return false;
-  const int tiles = context.strict ? 0 : kWinogradTileCount;
-  const Choice direct = choose<Float32>(context, first, tiles);
-  const Choice depthwise = choose<Float32>(context, second, tiles);
-  if (direct.plan.algorithm != Algorithm::direct || depthwise.plan.algorithm != Algorithm::depthwise) return false;
-  // Both must cut the channels at the same vectors. Targets with FMA round alike, so either one will do.
-  direct_then_depthwise(depthwise.context, first, second);
-  latest_algorithm() = "pair";
-  return true;
+Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& first,
+                            const ConvProblem<Float32>& second, const ConvProblem<Float32>* third) {
+  const auto depthwise = if_planned(context, second, Algorithm::depthwise);
+  const auto expand = depthwise ? if_planned(context, first, Algorithm::direct) : std::nullopt;
+  const auto project = expand && third != nullptr ? if_pointwise(context, *third) : std::nullopt;
+  if (!expand || (third != nullptr && !project)) return nullptr;
+  return prepare_bottleneck(*expand, *depthwise, project ? &*project : nullptr);
 }
 
-template void float_conv<float>(const Context&, const ConvProblem<Float32>&);
-template void float_conv<double>(const Context&, const ConvProblem<Float64>&);
+Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const ConvProblem<Float32>& conv) {
+  const auto pointwise = if_pointwise(context, conv);
+  const bool is_one_row = conv.output.strides == dense_strides(conv.shape.outputs(), conv.output.strides[kWidth]);
+  return pointwise && is_one_row ? prepare_staged(pass, *pointwise) : nullptr;
+}
+
+template Prepared prepare_float_conv<float>(const Context&, const ConvProblem<Float32>&);
+template Prepared prepare_float_conv<double>(const Context&, const ConvProblem<Float64>&);
 
 }  // namespace torch_ext

@@ -6,6 +6,15 @@
 
 namespace torch_ext {
 
+// Where a box goes. `first` is the offset of channel 0 of its first pixel.
+template <class F>
+struct Destination {
+  const typename F::Epilogue& epilogue;
+  const Layout& layout;
+  int64_t first;
+  bool in_cache = false;
+};
+
 // Where kernels write one box of outputs. They write channels-last, so any other layout is written to
 // scratch first, and transposed by flush().
 template <class F>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -7,13 +8,13 @@
 
 #include "base/fork_safe_mutex.h"
 #include "base/memory.h"
-#include "base/shape.h"
+#include "ops/conv/int8_weights.h"
 
 namespace torch_ext {
 
 // Names one arrangement of a weight. It holds nothing that depends on the input's size.
 struct PackingKey {
-  const void* kernel = nullptr;  // the kernel's entry in its target's table; null for the int8 summary
+  const void* kernel = nullptr;  // the kernel's entry in its target's table
   int64_t groups = 1;
   int64_t run_taps = 1;
   int64_t part = 0;
@@ -21,34 +22,53 @@ struct PackingKey {
   bool operator==(const PackingKey&) const = default;
 };
 
+struct Packing {
+  Buffer memory;
+  int64_t bytes = 0;
+  bool known_finite = false;  // searched for NaNs and infinities, and free of them
+
+  template <class Weight>
+  const Weight* weights() const {
+    return static_cast<const Weight*>(memory.get());
+  }
+};
+
 // Everything that is derived from one weight tensor. Threads may share it.
+// `make` runs unlocked: two threads may both make the same thing, and one is dropped.
 class PackedWeights {
  public:
-  // `make` runs unlocked: two threads may both make the same packing, and one is dropped.
   template <class Make>
-  Buffer get(const PackingKey& key, int64_t bytes, Make make) {
-    if (Buffer found = find_or_add(key, nullptr, 0)) return found;
-    return find_or_add(key, make(), bytes);
+  Packing packing(const PackingKey& key, Make make) {
+    return find_or_make(packings_, key, make);
+  }
+
+  template <class Make>
+  std::shared_ptr<const WeightSummary> summary(int64_t groups, Make make) {
+    return find_or_make(summaries_, groups, make);
   }
 
   int64_t bytes() const {
     const std::scoped_lock lock(fork_safe_mutex<PackedWeights>());
-    return bytes_;
+    int64_t total = 0;
+    for (const auto& [key, packing] : packings_) total += packing.bytes;
+    return total;
   }
 
  private:
-  Buffer find_or_add(const PackingKey& key, Buffer fresh, int64_t bytes) {
-    const std::scoped_lock lock(fork_safe_mutex<PackedWeights>());
-    for (const auto& [known, buffer] : packings_) {
-      if (known == key) return buffer;
-    }
-    if (fresh) packings_.emplace_back(key, fresh);
-    bytes_ += bytes;
-    return fresh;
+  template <class Key, class Value, class Make>
+  static Value find_or_make(std::vector<std::pair<Key, Value>>& table, const Key& key, Make make) {
+    std::unique_lock lock(fork_safe_mutex<PackedWeights>());
+    const auto find = [&] { return std::ranges::find(table, key, &std::pair<Key, Value>::first); };
+    if (const auto found = find(); found != table.end()) return found->second;
+    lock.unlock();
+    Value made = make();
+    lock.lock();
+    const auto found = find();
+    return found != table.end() ? found->second : table.emplace_back(key, std::move(made)).second;
   }
 
-  std::vector<std::pair<PackingKey, Buffer>> packings_;
-  int64_t bytes_ = 0;
+  std::vector<std::pair<PackingKey, Packing>> packings_;
+  std::vector<std::pair<int64_t, std::shared_ptr<const WeightSummary>>> summaries_;  // by groups
 };
 
 }  // namespace torch_ext

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "base/memory.h"
 #include "ops/conv/packed_weights.h"
@@ -36,21 +38,30 @@ int64_t packed_depth(const ConvShape& shape, int64_t run_taps) {
   return shape.taps() / run_taps * round_up(run_taps * shape.group_inputs(), F::kUnit);
 }
 
+// With no early exit, so that it runs on vectors.
+template <class Weight>
+bool all_finite(const Weight* weights, int64_t count) {
+  int others = 0;
+  for (int64_t i = 0; i < count; ++i) others |= !(std::abs(weights[i]) <= std::numeric_limits<Weight>::max());
+  return others == 0;
+}
+
 // A whole packed filter: the one that is kept, or else one that lasts for this call.
-// pack_part(part, weights) fills its share of the `size` elements.
+// pack_part(part, weights) fills its share of the `size` elements. With `search`, it finds out if all are finite.
 template <class Weight, class PackPart>
-Buffer packed_filter(const Context& context, const Filter& filter, PackingKey key, int64_t size, int64_t parts,
-                     const PackPart& pack_part) {
+Packing packed_filter(const Context& context, const Filter& filter, PackingKey key, int64_t size, int64_t parts,
+                      const PackPart& pack_part, bool search = false) {
   const int64_t bytes = checked_product(size, sizeof(Weight));
   const auto make = [&] {
     Buffer buffer = filter.kept != nullptr ? make_buffer(bytes) : Buffer(allocate_block(bytes), recycle_block);
+    auto* const weights = static_cast<Weight*>(buffer.get());
     context.threads.worth(static_cast<double>(size) / 2).split(parts, [&](Range range) {
-      for (int64_t part = range.begin; part < range.end; ++part) pack_part(part, static_cast<Weight*>(buffer.get()));
+      for (int64_t part = range.begin; part < range.end; ++part) pack_part(part, weights);
     });
-    return buffer;
+    return Packing{buffer, bytes, search && all_finite(weights, size)};
   };
   key.part = filter.part;
-  return filter.kept != nullptr ? filter.kept->get(key, bytes, make) : make();
+  return filter.kept != nullptr ? filter.kept->packing(key, make) : make();
 }
 
 }  // namespace torch_ext

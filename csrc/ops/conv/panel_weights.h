@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cmath>
-
 #include "ops/conv/packing.h"
 #include "ops/panels.h"
 
@@ -68,18 +66,19 @@ template <class Weight, class Pack>
 class PanelWeights {
  public:
   PanelWeights(const Context& context, const Filter& filter, const PackingKey& key, const FilterPanels& panels,
-               int64_t depth, bool used_once, Pack pack)
-      : panels_(panels), depth_(depth), pack_(pack), filter_(filter), key_(key) {
+               int64_t depth, bool used_once, Pack pack, bool search = false)
+      : panels_(panels), depth_(depth), pack_(pack) {
     if (used_once && filter.kept == nullptr) return;
-    packed_ =
-        packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth), panels.count(),
-                              [&](int64_t panel, Weight* all) { pack(panels.columns(panel), all + offset(panel)); });
+    const auto pack_panel = [&](int64_t panel, Weight* all) { pack(panels.columns(panel), all + offset(panel)); };
+    packing_ = packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth),
+                                     panels.count(), pack_panel, search);
+    packed_ = packing_.weights<Weight>();
   }
 
   int64_t scratch_size() const { return packed_ ? 0 : panels_.widest() * depth_; }
 
   const Weight* get(int64_t panel, const Scratch<Weight>& scratch) const {
-    if (packed_) return static_cast<const Weight*>(packed_.get()) + offset(panel);
+    if (packed_) return packed_ + offset(panel);
     pack_(panels_.columns(panel), scratch.data());
     return scratch.data();
   }
@@ -87,31 +86,19 @@ class PanelWeights {
   // The weights that follow `panel` in a thread that walks `slice` for box after box.
   const Weight* after(int64_t panel, Range slice) const {
     if (!packed_) return nullptr;
-    return static_cast<const Weight*>(packed_.get()) + offset(panel + 1 < slice.end ? panel + 1 : slice.begin);
+    return packed_ + offset(panel + 1 < slice.end ? panel + 1 : slice.begin);
   }
 
-  // True if the weights are kept, and none is a NaN or an infinity. They are searched once.
-  bool known_finite() const {
-    if (filter_.kept == nullptr) return false;
-    const Buffer answer = filter_.kept->get({&kFiniteKey, key_.groups, key_.run_taps, filter_.part}, 0, [&] {
-      const auto* first = static_cast<const Weight*>(packed_.get());
-      return std::make_shared<bool>(std::all_of(first, first + panels_.padded_columns() * depth_,
-                                                [](Weight weight) { return std::isfinite(weight); }));
-    });
-    return *static_cast<const bool*>(answer.get());
-  }
+  bool known_finite() const { return packing_.known_finite; }
 
  private:
-  static constexpr char kFiniteKey = 0;
-
   int64_t offset(int64_t panel) const { return panels_.padded_begin(panel) * depth_; }
 
   const FilterPanels& panels_;
   int64_t depth_;
   Pack pack_;
-  const Filter& filter_;
-  PackingKey key_;
-  Buffer packed_;
+  Packing packing_;
+  const Weight* packed_ = nullptr;
 };
 
 }  // namespace torch_ext

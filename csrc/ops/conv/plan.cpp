@@ -21,7 +21,7 @@ constexpr double kTileStartCost = 3;      // for each accumulator
 
 constexpr double kCallCost = 200;  // of one product of a Winograd point and a panel, however small
 
-constexpr double kCachedWeights = 128 << 10;  // elements that stay in L2
+constexpr double kCachedShare = 0.5;  // of L2, for weights that stay there
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
 // The sizes that costs are made of, as doubles.
@@ -45,7 +45,7 @@ struct Work {
 
 // Reading `weights` vectors once.
 double fetch_cost(const PlanRequest& request, const Work& work, double weights) {
-  if (weights * work.lanes <= kCachedWeights) return 0;
+  if (weights * work.lanes * sizeof(float) <= static_cast<double>(share_of_l2(kCachedShare))) return 0;
   return weights * kStreamCost * (request.multiplies_wide ? 2 : 1);
 }
 

@@ -6,9 +6,9 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kPlanesBytes = 256 << 10;  // staged and summed for one box, inside L2
-constexpr int64_t kSliceChannels = 16;       // groups are staged together until they fill a transposed square
-constexpr int64_t kWidestVector = 16;        // lanes
+constexpr double kPlanesShare = 0.25;   // of L2, for what is staged and summed for one box
+constexpr int64_t kSliceChannels = 16;  // groups are staged together until they fill a transposed square
+constexpr int64_t kWidestVector = 16;   // lanes
 
 // One channel's terms, repeated along a vector, because here the lanes are pixels.
 template <class T>
@@ -25,42 +25,41 @@ class Repeated {
 };
 
 template <class F>
-class Planar {
+class Planar final : public ConvLayer<F> {
+  using Base = ConvLayer<F>;
+  using Base::context_, Base::problem_, Base::shape_;
   using Sum = typename F::Sum;
   using Weight = typename F::Weight;
 
  public:
   Planar(const Context& context, const ConvProblem<F>& problem)
-      : context_(context),
-        problem_(problem),
-        shape_(problem.shape),
+      : Base(context, problem),
         kernels_(context.products<F>()),
         units_(ceil_div(shape_.group_inputs(), F::kUnit)),
-        group_size_(packed_depth<F>(shape_, 1) * shape_.group_outputs()) {}
-
-  void run() const {
+        group_size_(packed_depth<F>(shape_, 1) * shape_.group_outputs()) {
     const int64_t outputs = shape_.group_outputs();
-    const Buffer packed = packed_filter<Weight>(
-        context_, problem_.filter, {&kernels_.planar, shape_.groups}, shape_.groups * group_size_, shape_.groups,
-        [&](int64_t group, Weight* all) {
-          pack_runs<F>(context_, shape_, problem_.filter, {{group * outputs, (group + 1) * outputs}, outputs}, 1,
-                       all + group * group_size_);
-        });
-    const Threads threads = context_.threads.worth(static_cast<double>(volume(shape_.outputs())) / kernels_.lanes *
-                                                   static_cast<double>(shape_.groups * group_size_));
+    packed_ = packed_filter<Weight>(context_, problem_.filter, {&kernels_.planar, shape_.groups},
+                                    shape_.groups * group_size_, shape_.groups, [&](int64_t group, Weight* all) {
+                                      pack_runs<F>(context_, shape_, problem_.filter,
+                                                   {{group * outputs, (group + 1) * outputs}, outputs}, 1,
+                                                   all + group * group_size_);
+                                    });
+    this->threads = context_.threads
+                        .worth(static_cast<double>(volume(shape_.outputs())) / kernels_.lanes *
+                               static_cast<double>(shape_.groups * group_size_))
+                        .count;
     const int64_t slices = bounded(shape_.groups * units_ / kSliceChannels, 1, shape_.groups);
     int64_t pixel_bytes = ceil_div(shape_.groups, slices) * (units_ + 2 * outputs) * sizeof(Sum);
     for (const Window& window : shape_.axes) pixel_bytes *= window.stride > 1 ? window.taps : 1;
     const int64_t rows = 2 * shape_.axes[kHeight].taps;
-    const Blocks blocks({.extents = shape_.outputs(),
-                         .size = larger(kPlanesBytes / pixel_bytes, rows * kernels_.lanes * kernels_.panel_vectors),
-                         .rows = rows,
-                         .columns = shape_.groups,
-                         .slices = slices},
-                        threads.count);
-    threads.share(blocks.tasks(), [&](int64_t task) {
-      compute(blocks.box(task), blocks.slice(task), static_cast<const Weight*>(packed.get()));
-    });
+    blocks_ =
+        Blocks({.extents = shape_.outputs(),
+                .size = larger(share_of_l2(kPlanesShare) / pixel_bytes, rows * kernels_.lanes * kernels_.panel_vectors),
+                .rows = rows,
+                .columns = shape_.groups,
+                .slices = slices},
+               this->threads);
+    this->tasks = blocks_.tasks();
   }
 
  private:
@@ -71,7 +70,8 @@ class Planar {
   }
 
   // Each plane holds one unit of channels.
-  void stage(const Region& region, Range groups, Sum* planes, const Layout& layout) const {
+  void stage(const typename Base::Input& input, const Region& region, Range groups, Sum* planes,
+             const Layout& layout) const {
     const int64_t inputs = shape_.group_inputs();
     const int64_t pixels = volume(extents_of(region));
     if constexpr (F::kInteger) {
@@ -79,15 +79,14 @@ class Planar {
       const int64_t together = inputs % F::kUnit == 0 ? groups.size() : 1;
       for (int64_t group = groups.begin; group < groups.end; group += together) {
         const int64_t units = together * units_;
-        const Patch<typename F::Operand> patch(context_, shape_, problem_.input, region,
+        const Patch<typename F::Operand> patch(context_, shape_, input, region,
                                                {group * inputs, (group + together) * inputs}, units * F::kUnit);
         copy_matrix<Sum>(context_, {reinterpret_cast<const Sum*>(patch.data()), units, 1},
                          {planes + (group - groups.begin) * units_ * layout.channel_stride, 1, layout.channel_stride},
                          pixels, units);
       }
     } else {
-      gather_patch(context_, shape_, problem_.input, region, {groups.begin * inputs, groups.end * inputs}, planes,
-                   layout);
+      gather_patch(context_, shape_, input, region, {groups.begin * inputs, groups.end * inputs}, planes, layout);
       // Stale subnormals in the lanes that no output keeps would slow the multiplies.
       for (int64_t plane = 0; plane < groups.size() * units_; ++plane) {
         std::fill_n(planes + plane * layout.channel_stride + pixels, kernels_.lanes, Sum{0});
@@ -95,13 +94,16 @@ class Planar {
     }
   }
 
-  void compute(const Box& box, Range groups, const Weight* weights) const {
+  void compute(int64_t task, const typename Base::Input& input, const typename F::Epilogue& epilogue) const override {
+    const Box box = blocks_.box(task);
+    const Range groups = blocks_.slice(task);
+    const Weight* weights = packed_.weights<Weight>();
     const Extents extents = extents_of(box);
     Region region = region_under(shape_, box);
     if (shape_.axes[kWidth].stride > 1) region[kWidth] = unfolded_axis(shape_.axes[kWidth], box[kWidth]);
     const Layout staged{dense_strides(extents_of(region), 1), plane_size(volume(extents_of(region)))};
     const Scratch<Sum> planes(checked_product(groups.size() * units_, staged.channel_stride));
-    stage(region, groups, planes.data(), staged);
+    stage(input, region, groups, planes.data(), staged);
 
     const Scratch<int64_t> taps(shape_.taps());
     const Scratch<int64_t> steps(shape_.taps() * units_);
@@ -124,12 +126,12 @@ class Planar {
                          summed.channel_stride});
       });
     }
-    finish(box, {groups.begin * outputs, groups.end * outputs}, sums.data(), summed);
+    finish(epilogue, box, {groups.begin * outputs, groups.end * outputs}, sums.data(), summed);
   }
 
-  void finish(const Box& box, Range channels, const Sum* sums, const Layout& layout) const {
+  void finish(const typename F::Epilogue& whole, const Box& box, Range channels, const Sum* sums,
+              const Layout& layout) const {
     using Residual = typename F::Input;
-    const typename F::Epilogue& whole = problem_.epilogue;
     const Extents extents = extents_of(box);
     const int64_t lanes = kernels_.lanes;
     const int64_t pixels = volume(extents);
@@ -158,24 +160,23 @@ class Planar {
     });
   }
 
-  const Context& context_;
-  const ConvProblem<F>& problem_;
-  const ConvShape& shape_;
   const ProductKernels<F>& kernels_;
   const int64_t units_;       // of input channels in a group
   const int64_t group_size_;  // Weights
+  Packing packed_;
+  Blocks blocks_;
 };
 
 }  // namespace
 
 template <class F>
-void planar_conv(const Context& context, const ConvProblem<F>& problem) {
-  Planar<F>(context, problem).run();
+Prepared prepare_planar(const Context& context, const ConvProblem<F>& problem) {
+  return std::make_unique<Planar<F>>(context, problem);
 }
 
-template void planar_conv<Float32>(const Context&, const ConvProblem<Float32>&);
-template void planar_conv<Float64>(const Context&, const ConvProblem<Float64>&);
-template void planar_conv<Pairs>(const Context&, const ConvProblem<Pairs>&);
-template void planar_conv<Quads>(const Context&, const ConvProblem<Quads>&);
+template Prepared prepare_planar<Float32>(const Context&, const ConvProblem<Float32>&);
+template Prepared prepare_planar<Float64>(const Context&, const ConvProblem<Float64>&);
+template Prepared prepare_planar<Pairs>(const Context&, const ConvProblem<Pairs>&);
+template Prepared prepare_planar<Quads>(const Context&, const ConvProblem<Quads>&);
 
 }  // namespace torch_ext

@@ -44,13 +44,14 @@ inline double sampled_density(const GemmJob<Float32>& job) {
 template <class F, class Weights>
 int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int64_t vectors, const Weights& weights) {
   if constexpr (std::is_same_v<F, Float32>) {
-    if (context.target->common->sparse_gemm != nullptr && (job.rows >= kFewestSparseRows || job.rows == 1) &&
-        job.run_length >= kShortestSparseRun && vectors >= kFewestSparseVectors) {
+    if (context.target->common->sparse_gemm != nullptr && weights.known_finite() &&
+        (job.rows >= kFewestSparseRows || job.rows == 1) && job.run_length >= kShortestSparseRun &&
+        vectors >= kFewestSparseVectors) {
       const SparseStepCost cost = sparse_step_cost(context);
       const double step_cost =
           job.rows == 1 ? cost.one_row : cost.many_rows + kSparseFetchCost / static_cast<double>(job.rows);
       const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
-      if (fewest <= smaller(vectors, kSparseVectors) && weights.known_finite()) return fewest;
+      if (fewest <= smaller(vectors, kSparseVectors)) return fewest;
     }
   }
   return kSparseVectors + 1;

@@ -3,8 +3,29 @@
 #include "ops/conv/conv.h"
 
 namespace torch_ext {
+namespace {
 
-void transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
+// The phases take turns, so that a thread's share of the tasks reads one part of the input.
+struct Phases final : Layer {
+  struct Phase {
+    Prepared layer;
+    int64_t first_output;
+  };
+
+  void run(int64_t task, const Buffers& buffers) const override {
+    const auto& [layer, first_output] = phases[task % std::ssize(phases)];
+    if (task / std::ssize(phases) >= layer->tasks) return;
+    layer->run(task / std::ssize(phases),
+               {.inputs = buffers.inputs, .output = static_cast<float*>(buffers.output) + first_output});
+  }
+
+  std::vector<Phase> phases;
+};
+
+}  // namespace
+
+Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
+  auto whole_layer = std::make_unique<Phases>();
   const int64_t phases_down = smaller(problem.shape.axes[kHeight].stride, problem.shape.axes[kHeight].output);
   const int64_t phases_across = smaller(problem.shape.axes[kWidth].stride, problem.shape.axes[kWidth].output);
   for (int64_t index = 0; index < phases_down * phases_across; ++index) {
@@ -21,13 +42,17 @@ void transposed_conv(const Context& context, const ConvProblem<Float32>& problem
                                .padding = taps - 1 - (phase[axis] + whole.padding) / whole.stride};
       weights += (first_tap + (taps - 1) * whole.stride) * problem.filter.layout.strides[axis];
       part.filter.layout.strides[axis] *= -whole.stride;
-      part.epilogue.output += phase[axis] * problem.output.strides[axis];
       part.output.strides[axis] *= whole.stride;
       part.filter.part = (part.filter.part * whole.taps + first_tap) * whole.taps + whole.stride;
     }
     part.filter.data = weights;
-    float_conv<float>(context, part);
+    Prepared layer = prepare_float_conv<float>(context, part);
+    whole_layer->tasks = larger(whole_layer->tasks, layer->tasks * phases_down * phases_across);
+    whole_layer->threads = larger(whole_layer->threads, layer->threads);
+    whole_layer->algorithm = layer->algorithm;
+    whole_layer->phases.push_back({std::move(layer), offset_of(phase, problem.output.strides)});
   }
+  return whole_layer;
 }
 
 }  // namespace torch_ext

@@ -10,22 +10,24 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kSmallWeights = 640 << 10;  // bytes that stay in L2; larger ones stream through it for each box
-constexpr int64_t kFewTiles = 24;             // in a box, whose input and sums then fit L2 beside small weights
-constexpr int64_t kManyTiles = 50;            // enough multiplies for each streamed weight to hide its fetch
-constexpr int64_t kPackedInputs = 16;         // channels whose filters are transformed at a time, inside L1 or L2
+constexpr double kSmallWeightsShare = 5.0 / 8;  // of L2; larger weights stream through it for each box
+constexpr int64_t kFewTiles = 24;               // in a box, whose input and sums then fit L2 beside small weights
+constexpr int64_t kManyTiles = 50;              // enough multiplies for each streamed weight to hide its fetch
+constexpr int64_t kPackedInputs = 16;           // channels whose filters are transformed at a time, inside L1 or L2
 
 template <class F>
-class WinogradConv {
+class WinogradConv final : public ConvLayer<F> {
+  using Base = ConvLayer<F>;
+  using Base::context_, Base::problem_, Base::shape_;
+  using Input = typename Base::Input;
+  using Epilogue = typename F::Epilogue;
   using Operand = typename F::Operand;
   using Weight = typename F::Weight;
   using Real = typename F::Real;
 
  public:
   WinogradConv(const Context& context, const ConvProblem<F>& problem, int tile)
-      : context_(context),
-        problem_(problem),
-        shape_(problem.shape),
+      : Base(context, problem),
         products_(context.products<F>()),
         kernels_(products_.winograd[tile]),
         tile_(kWinogradTiles[tile]),
@@ -41,35 +43,32 @@ class WinogradConv {
     }
     // One spare row keeps the points of a panel out of each other's cache sets.
     point_depth_ = volume(pieces_) * run_length_ + F::kUnit;
-  }
 
-  void run() const {
     const int64_t depth = tile_.points() * point_depth_;
     const int64_t weight_count = checked_product(depth, panels_.padded_columns());
     const int64_t phases = volume(phases_);
     const Threads threads = context_.threads.worth(static_cast<double>(weight_count) / F::kUnit / products_.lanes *
                                                    static_cast<double>(volume(tiles_) * phases));
-    const bool streamed = weight_count * static_cast<int64_t>(sizeof(Weight)) > kSmallWeights;
-    const Blocks blocks(
+    const bool streamed = weight_count * static_cast<int64_t>(sizeof(Weight)) > share_of_l2(kSmallWeightsShare);
+    blocks_ = Blocks(
         {.extents = tiles_,
          .size = (streamed ? kManyTiles : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
          .rows = pieces_[kHeight],
          .columns = panels_.count(),
          .heavy_weights = streamed && shape_.group_outputs() > volume(tiles_)},
         phases % threads.count == 0 ? 1 : threads.count);
-    const auto pack = [&](FilterColumns columns, Weight* to) { pack_panel(columns, to); };
-    const PanelWeights<Weight, decltype(pack)> weights(
-        context_, problem_.filter, {.kernel = &kernels_, .groups = shape_.groups, .cell = cell_}, panels_, depth,
-        blocks.boxes() * phases <= smaller(threads.count, kPrivatePackings), pack);
-    threads.share(blocks.tasks() * phases, [&](int64_t i) {
-      const int64_t task = i % blocks.tasks();
-      const int64_t phase = i / blocks.tasks();
-      const Extents shift{0, 0, phase / phases_[kWidth], phase % phases_[kWidth]};
-      compute(blocks.box(task), shift, blocks.slice(task), weights);
-    });
+    this->threads = threads.count;
+    this->tasks = blocks_.tasks() * phases;
+    weights_.emplace(context_, problem_.filter, PackingKey{.kernel = &kernels_, .groups = shape_.groups, .cell = cell_},
+                     panels_, depth, blocks_.boxes() * phases <= smaller(threads.count, kPrivatePackings), Pack{*this});
   }
 
  private:
+  struct Pack {
+    const WinogradConv& layer;
+    void operator()(FilterColumns columns, Weight* to) const { layer.pack_panel(columns, to); }
+  };
+
   // The taps of a piece that meet one pixel of each cell, of which `plain` holds `count` weights each. Null is zero.
   void list_taps(int64_t piece, int64_t pixel, const Real* plain, int64_t count, const Real** taps) const {
     const Extents filter = shape_.filter();
@@ -114,8 +113,12 @@ class WinogradConv {
     }
   }
 
-  template <class Weights>
-  void compute(Box box, const Extents& phase, Range slice, const Weights& weights) const {
+  void compute(int64_t task, const Input& input, const Epilogue& epilogue) const override {
+    const int64_t index = task / blocks_.tasks();
+    const Extents phase{0, 0, index / phases_[kWidth], index % phases_[kWidth]};
+    Box box = blocks_.box(task % blocks_.tasks());
+    const Range slice = blocks_.slice(task % blocks_.tasks());
+    const auto& weights = *weights_;
     // Piece p of tile t reads the transformed input of tile t + p, so the grid of those is a little larger.
     Region region;
     Extents grid{};
@@ -149,7 +152,7 @@ class WinogradConv {
     const int64_t first_group = panels_.group(slice.begin);
     const Scratch<bool> uneven(tiles * (panels_.group(slice.end - 1) + 1 - first_group));
     {
-      const Patch<Operand> patch(context_, shape_, problem_.input, region, inputs, inputs.size());
+      const Patch<Operand> patch(context_, shape_, input, region, inputs, inputs.size());
       if constexpr (!F::kInteger) judge(patch, extents, pixels, uneven.data());
       for_each_row(grid, [&](Extents row) {
         Operand* output = &transformed[offset_of(row, grid_strides)];
@@ -184,11 +187,10 @@ class WinogradConv {
                      .columns = columns.channels.size(),
                      .sums_stride = width};
       const int64_t group_start = panels_.group(panel) * shape_.group_inputs() - inputs.begin;
-      const OutputBlock<F> output(problem_.epilogue, layout, first_pixel, pixels, columns.channels);
+      const OutputBlock<F> output(epilogue, layout, first_pixel, pixels, columns.channels);
       for (int point = 0; point < tile_.points(); ++point) {
         if (const Range part = even_part(volume(pixels), tile_.points(), point); !output.staged()) {
-          products_.prefetch(problem_.epilogue,
-                             {&output_pixels[part.begin], part.size(), columns.channels.begin, job.columns});
+          products_.prefetch(epilogue, {&output_pixels[part.begin], part.size(), columns.channels.begin, job.columns});
         }
         const Weight* next = job.weights + point_depth_ * width;
         job.input = &transformed[point * point_stride + group_start];
@@ -210,7 +212,8 @@ class WinogradConv {
       });
       output.flush(context_);
       if constexpr (!F::kInteger) {
-        if (std::count(spoiled.data(), spoiled.data() + tiles, true) > 0) recompute(box, phase, panel, spoiled.data());
+        if (std::count(spoiled.data(), spoiled.data() + tiles, true) > 0)
+          recompute(input, epilogue, box, phase, panel, spoiled.data());
       }
     }
   }
@@ -226,7 +229,7 @@ class WinogradConv {
       for_each_row(tiles, [&](Extents row) {
         const int64_t top = row[kHeight] * tile_.vertical.outputs;
         row[kHeight] = top * cell_[kHeight];
-        context_.floats<Real>().find_outliers(
+        context_.template floats<Real>().find_outliers(
             {patch.data() + offset_of(row, strides) + channel, strides[kHeight], strides[kWidth], shape_.group_inputs(),
              tile_window(kHeight, smaller(tile_.vertical.outputs, pixels[kHeight] - top)),
              tile_window(kWidth, tile_.horizontal.outputs), pixels[kWidth], uneven});
@@ -236,7 +239,8 @@ class WinogradConv {
   }
 
   // Computes one panel of the box's spoiled tiles again, directly, so that each output sees only its own window.
-  void recompute(const Box& box, const Extents& phase, int64_t panel, const bool* spoiled) const {
+  void recompute(const Input& input, const Epilogue& epilogue, const Box& box, const Extents& phase, int64_t panel,
+                 const bool* spoiled) const {
     ConvProblem<F> part = problem_;
     for (int axis = 0; axis < kAxes; ++axis) {
       Window& window = part.shape.axes[axis];
@@ -264,14 +268,11 @@ class WinogradConv {
         }
         const int64_t origin =
             offset_of(phase, problem_.output.strides) + offset_of(corner_of(pixels), part.output.strides);
-        direct.compute(pixels, {panel, panel + 1}, weights, {part.epilogue, part.output, origin});
+        direct.compute(pixels, {panel, panel + 1}, weights, input, {epilogue, part.output, origin});
       }
     });
   }
 
-  const Context& context_;
-  const ConvProblem<F>& problem_;
-  const ConvShape& shape_;
   const ProductKernels<F>& products_;
   const WinogradKernels<F>& kernels_;
   const WinogradTile tile_;
@@ -283,17 +284,19 @@ class WinogradConv {
   Extents phases_{};  // of the dilation
   Extents tiles_{};   // in one phase
   int64_t point_depth_ = 0;
+  Blocks blocks_;
+  std::optional<PanelWeights<Weight, Pack>> weights_;
 };
 
 }  // namespace
 
 template <class F>
-void winograd_conv(const Context& context, const ConvProblem<F>& problem, int tile) {
-  WinogradConv<F>(context, problem, tile).run();
+Prepared prepare_winograd(const Context& context, const ConvProblem<F>& problem, int tile) {
+  return std::make_unique<WinogradConv<F>>(context, problem, tile);
 }
 
-template void winograd_conv<Float32>(const Context&, const ConvProblem<Float32>&, int);
-template void winograd_conv<Float64>(const Context&, const ConvProblem<Float64>&, int);
-template void winograd_conv<Pairs>(const Context&, const ConvProblem<Pairs>&, int);
+template Prepared prepare_winograd<Float32>(const Context&, const ConvProblem<Float32>&, int);
+template Prepared prepare_winograd<Float64>(const Context&, const ConvProblem<Float64>&, int);
+template Prepared prepare_winograd<Pairs>(const Context&, const ConvProblem<Pairs>&, int);
 
 }  // namespace torch_ext

@@ -1,6 +1,8 @@
 #include "ops/elementwise/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
+#include <sstream>
 
 #include "base/memory.h"
 
@@ -11,110 +13,121 @@ constexpr int64_t kFlatRow = 256;            // elements, where no term depends 
 constexpr int64_t kBlockElements = 8 << 10;  // written by one input after another while they stay in L1
 constexpr double kOperationsPerElement = 0.4;
 
-class Pass {
- public:
-  explicit Pass(const Context& context, const Elementwise& problem) : context_(context), problem_(problem) {
-    quantized_ = problem.output_quantization || problem.residual.quantization;
-    for (const Operand& input : problem.inputs) {
-      channels_ += input.channels;
-      quantized_ |= input.quantization.has_value();
-    }
-  }
+template <class T>
+RowsJob<T> rows_of(const void* data, const Operand& input, Range block, int64_t output_stride, int64_t channel) {
+  return {static_cast<const T*>(data) + block.begin * input.stride,
+          input.stride,
+          block.size(),
+          input.channels,
+          nullptr,
+          output_stride,
+          channel};
+}
 
-  int64_t channels() const { return channels_; }
+bool is_flat(const Elementwise& problem) {
+  const Operand& input = problem.inputs[0];
+  return problem.inputs.size() == 1 && problem.scale == nullptr && problem.shift == nullptr && !problem.gated &&
+         input.stride == input.channels && problem.output_stride == input.channels;
+}
 
-  // `pixels` are counted through all images, and lie inside `image`.
-  void run(int64_t image, Range pixels) const {
-    const Elementwise& p = problem_;
-    const float* scale = p.scale == nullptr ? nullptr : p.scale + (p.scale_per_image ? image * channels_ : 0);
-    if (!quantized_) {
-      return each_block(pixels, [&](const Operand& input, int64_t channel, Range block) {
-        const int64_t first = block.begin * channels_;
-        const auto* residual = static_cast<const float*>(p.residual.data);
-        context_.floats<float>().product.finish(rows_of<float>(input, channel, block),
-                                                {static_cast<float*>(p.output) + first, scale, p.shift,
-                                                 residual == nullptr ? nullptr : residual + first, 1, p.activation});
-      });
-    }
-    const auto [whole, factor] = requantization(p.output, p.output_quantization, p.residual, p.activation);
-    const Scratch<int32_t> offsets(channels_);
-    const Scratch<float> terms(2 * channels_);
-    int64_t c = 0;
-    for (const Operand& input : p.inputs) {
-      const Quantization from = input.quantization.value_or(Quantization{});
-      for (const int64_t end = c + input.channels; c < end; ++c) {
-        offsets[c] = -from.zero_point;
-        terms[c] = from.scale * (scale == nullptr ? 1 : scale[c]) * factor;
-        terms[channels_ + c] = p.shift == nullptr ? 0 : p.shift[c] * factor;
-      }
-    }
-    QuantEpilogue epilogue = whole;
-    epilogue.offset = offsets.data();
-    epilogue.scale = terms.data();
-    epilogue.bias = &terms[channels_];
-    each_block(pixels, [&](const Operand& input, int64_t channel, Range block) {
-      const int64_t first = block.begin * channels_;
-      epilogue.output = static_cast<char*>(p.output) + first * (p.output_quantization ? 1 : 4);
-      if (p.residual.data != nullptr) epilogue.residual = static_cast<const uint8_t*>(p.residual.data) + first;
-      if (input.quantization)
-        return context_.target->common->requantize_bytes(rows_of<uint8_t>(input, channel, block), epilogue);
-      context_.target->common->requantize_floats(rows_of<float>(input, channel, block), epilogue);
-    });
-  }
-
- private:
-  template <class T>
-  RowsJob<T> rows_of(const Operand& input, int64_t channel, Range block) const {
-    return {static_cast<const T*>(input.data) + block.begin * input.channels,
-            input.channels,
-            block.size(),
-            input.channels,
-            nullptr,
-            channels_,
-            channel};
-  }
-
-  template <class Visit>
-  void each_block(Range pixels, Visit visit) const {
-    const int64_t step = larger(kBlockElements / channels_, 8);
-    for (int64_t first = pixels.begin; first < pixels.end; first += step) {
-      int64_t channel = 0;
-      for (const Operand& input : problem_.inputs) {
-        visit(input, channel, {first, smaller(pixels.end, first + step)});
-        channel += input.channels;
-      }
-    }
-  }
-
-  const Context& context_;
-  const Elementwise& problem_;
-  int64_t channels_ = 0;
-  bool quantized_ = false;
-};
-
-void run_by_pixels(const Context& context, const Elementwise& problem) {
-  const Pass pass(context, problem);
-  const int64_t pixels = problem.images * problem.pixels;
-  if (pixels == 0 || pass.channels() == 0) return;
-  context.threads.worth(static_cast<double>(pixels * pass.channels()) * kOperationsPerElement)
-      .split(pixels, [&](Range range) {
-        for (int64_t image = range.begin / problem.pixels; image * problem.pixels < range.end; ++image) {
-          pass.run(image,
-                   {larger(range.begin, image * problem.pixels), smaller(range.end, (image + 1) * problem.pixels)});
-        }
-      });
+Pass flat_pass(const Context& context, Elementwise problem, int64_t rows, int64_t length) {
+  problem.images = 1;
+  problem.pixels = rows;
+  problem.inputs[0].channels = length;
+  problem.inputs[0].stride = problem.output_stride = kFlatRow;
+  return {context, problem};
 }
 
 }  // namespace
 
-Requantization requantization(void* output, std::optional<Quantization> quantization, const Operand& residual,
+Pass::Pass(const Context& context, Elementwise problem) : target_(context.target), problem_(std::move(problem)) {
+  quantized_ = problem_.output_quantization || problem_.residual_quantization;
+  for (const Operand& input : problem_.inputs) {
+    channels_ += input.channels;
+    quantized_ |= input.quantization.has_value();
+  }
+}
+
+void Pass::run(const Buffers& buffers, Range pixels, int64_t first_stored) const {
+  const int64_t size = problem_.pixels;
+  for (int64_t image = pixels.begin / size; image * size < pixels.end; ++image) {
+    run_image(buffers, image, {larger(pixels.begin, image * size), smaller(pixels.end, (image + 1) * size)},
+              first_stored);
+  }
+}
+
+// Calls visit(data, input, its first channel in the output, block of pixels).
+template <class Visit>
+void Pass::each_block(const Buffers& buffers, Range pixels, Visit visit) const {
+  const int64_t step = larger(kBlockElements / channels_, 8);
+  for (int64_t first = pixels.begin; first < pixels.end; first += step) {
+    int64_t channel = 0;
+    const void* const* data = buffers.inputs;
+    for (const Operand& input : problem_.inputs) {
+      visit(*data++, input, channel, Range{first, smaller(pixels.end, first + step)});
+      channel += input.channels;
+    }
+  }
+}
+
+void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_t first_stored) const {
+  const Elementwise& p = problem_;
+  const CommonKernels& kernels = *target_->common;
+  const int64_t stride = p.output_stride;
+  const float* scale = p.gated ? static_cast<const float*>(buffers.gate) + image * channels_ : p.scale;
+  if (!quantized_) {
+    return each_block(buffers, pixels, [&](const void* data, const Operand& input, int64_t channel, Range block) {
+      const auto* residual = static_cast<const float*>(buffers.residual);
+      kernels.float32.product.finish(
+          rows_of<float>(data, input, block, stride, channel),
+          {static_cast<float*>(buffers.output) + (block.begin - first_stored) * stride, scale, p.shift,
+           residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation});
+    });
+  }
+  const auto [whole, factor] = requantization(p.output_quantization, p.residual_quantization, p.activation);
+  const Scratch<int32_t> offsets(channels_);
+  const Scratch<float> terms(2 * channels_);
+  int64_t c = 0;
+  for (const Operand& input : p.inputs) {
+    const Quantization from = input.quantization.value_or(Quantization{});
+    for (const int64_t end = c + input.channels; c < end; ++c) {
+      offsets[c] = -from.zero_point;
+      terms[c] = from.scale * (scale == nullptr ? 1 : scale[c]) * factor;
+      terms[channels_ + c] = p.shift == nullptr ? 0 : p.shift[c] * factor;
+    }
+  }
+  QuantEpilogue epilogue = whole;
+  epilogue.offset = offsets.data();
+  epilogue.scale = terms.data();
+  epilogue.bias = &terms[channels_];
+  each_block(buffers, pixels, [&](const void* data, const Operand& input, int64_t channel, Range block) {
+    const int64_t stored = (block.begin - first_stored) * stride;
+    epilogue.output = static_cast<char*>(buffers.output) + stored * (p.output_quantization ? 1 : 4);
+    if (p.residual_quantization)
+      epilogue.residual = static_cast<const uint8_t*>(buffers.residual) + block.begin * stride;
+    if (input.quantization)
+      return kernels.requantize_bytes(rows_of<uint8_t>(data, input, block, stride, channel), epilogue);
+    kernels.requantize_floats(rows_of<float>(data, input, block, stride, channel), epilogue);
+  });
+}
+
+Quantization checked_quantization(const char* name, float scale, float zero_point) {
+  if (std::isnormal(scale) && scale > 0 && zero_point >= 0 && zero_point <= UINT8_MAX)
+    return {scale, static_cast<int32_t>(zero_point)};
+  std::ostringstream message;
+  message << name << " must hold a positive, finite scale and a zero point in [0, 255], got " << scale << " and "
+          << zero_point;
+  throw std::invalid_argument(message.str());
+}
+
+Requantization requantization(std::optional<Quantization> output, std::optional<Quantization> residual,
                               const Activation& activation) {
-  Requantization result{{.output = output, .type = QuantOutput::float32, .activation = activation}, 1};
+  Requantization result{{.type = QuantOutput::float32, .activation = activation}, 1};
   QuantEpilogue& epilogue = result.epilogue;
-  if (quantization) {
-    const float inverse = 1 / quantization->scale;
+  if (output) {
+    const float inverse = 1 / output->scale;
     epilogue.type = QuantOutput::bytes;
-    epilogue.zero_point = quantization->zero_point;
+    epilogue.zero_point = output->zero_point;
     const auto lowest = static_cast<float>(-epilogue.zero_point);
     const auto highest = static_cast<float>(UINT8_MAX - epilogue.zero_point);
     epilogue.low = lowest;
@@ -126,37 +139,31 @@ Requantization requantization(void* output, std::optional<Quantization> quantiza
     }
     (epilogue.activation.kind == ActivationKind::none ? result.factor : epilogue.after_activation) = inverse;
   }
-  if (residual.quantization) {
-    epilogue.residual = static_cast<const uint8_t*>(residual.data);
-    epilogue.residual_scale = residual.quantization->scale * result.factor;
-    epilogue.residual_zero = residual.quantization->zero_point;
+  if (residual) {
+    epilogue.residual_scale = residual->scale * result.factor;
+    epilogue.residual_zero = residual->zero_point;
   }
   return result;
 }
 
-void elementwise(const Context& context, const Elementwise& problem) {
-  if (problem.inputs.size() > 1 || problem.scale != nullptr || problem.shift != nullptr)
-    return run_by_pixels(context, problem);
+Prepared prepare_elementwise(const Context& context, const Elementwise& problem) {
+  const Pass pass(context, problem);
+  const int64_t pixels = problem.images * problem.pixels;
+  const int64_t elements = pixels * pass.channels();
+  const double work = static_cast<double>(elements) * kOperationsPerElement;
+  if (!is_flat(problem)) {
+    return split_layer(context, "elementwise", pixels, work,
+                       [pass](Range range, const Buffers& buffers) { pass.run(buffers, range); });
+  }
   // Channels are all alike, so long rows replace them, and one short row takes what is left.
-  Operand input = problem.inputs[0];
-  const int64_t elements = problem.images * problem.pixels * input.channels;
-  Elementwise flat = problem;
-  flat.inputs = {&input, 1};
-  flat.images = 1;
-  flat.pixels = elements / kFlatRow;
-  input.channels = kFlatRow;
-  run_by_pixels(context, flat);
-
-  const int64_t done = flat.pixels * kFlatRow;
-  const auto skip = [done](const void* data, bool bytes) {
-    return static_cast<const char*>(data) + done * (bytes ? 1 : 4);
+  const int64_t rows = ceil_div(elements, kFlatRow);
+  const auto run = [rows, whole = flat_pass(context, problem, rows, kFlatRow),
+                    last = flat_pass(context, problem, rows, elements - (rows - 1) * kFlatRow)](
+                       Range range, const Buffers& buffers) {
+    whole.run(buffers, {range.begin, smaller(range.end, rows - 1)});
+    if (range.end == rows) last.run(buffers, {rows - 1, rows});
   };
-  input = {skip(input.data, input.quantization.has_value()), elements - done, input.quantization};
-  if (flat.residual.data != nullptr)
-    flat.residual.data = skip(flat.residual.data, flat.residual.quantization.has_value());
-  flat.output = const_cast<char*>(skip(flat.output, flat.output_quantization.has_value()));
-  flat.pixels = 1;
-  run_by_pixels(context, flat);
+  return split_layer(context, "elementwise", rows, work, run);
 }
 
 }  // namespace torch_ext

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <optional>
-#include <span>
+#include <vector>
 
-#include "ops/context.h"
+#include "ops/layer.h"
 
 namespace torch_ext {
 
@@ -15,35 +15,59 @@ struct Quantization {
   int32_t zero_point = 0;
 };
 
+// Throws std::invalid_argument unless the two can be a scale and a zero point.
+Quantization checked_quantization(const char* name, float scale, float zero_point);
+
 struct Operand {
-  const void* data = nullptr;
   int64_t channels = 0;
+  int64_t stride = 0;                                       // from one pixel to the next
   std::optional<Quantization> quantization = std::nullopt;  // none for float32
 };
 
-// output = activation(joined inputs * scale + shift + residual)
+// output = activation(joined inputs * scale + shift + residual). A call's gate takes the place of `scale`.
+// The residual lies like the output. It is bytes if anything is quantized, and floats otherwise.
 struct Elementwise {
-  std::span<const Operand> inputs;
+  std::vector<Operand> inputs;
   int64_t images = 0;
   int64_t pixels = 0;  // in each image
   const float* scale = nullptr;
-  bool scale_per_image = false;
+  bool gated = false;
   const float* shift = nullptr;
-  Operand residual;
+  std::optional<Quantization> residual_quantization = std::nullopt;
   Activation activation;
-  void* output = nullptr;
+  int64_t output_stride = 0;
   std::optional<Quantization> output_quantization = std::nullopt;
 };
 
-// Takes a residual of bytes if anything is quantized, and of floats otherwise.
-void elementwise(const Context& context, const Elementwise& problem);
+class Pass {
+ public:
+  Pass(const Context& context, Elementwise problem);
 
-// The epilogue that takes real values to `output`. The caller multiplies its scale and bias by `factor`.
+  int64_t channels() const { return channels_; }
+
+  // `pixels` are counted through all images. The output begins at pixel `first_stored`.
+  void run(const Buffers& buffers, Range pixels, int64_t first_stored = 0) const;
+
+ private:
+  void run_image(const Buffers& buffers, int64_t image, Range pixels, int64_t first_stored) const;
+
+  template <class Visit>
+  void each_block(const Buffers& buffers, Range pixels, Visit visit) const;
+
+  const Target* target_;
+  Elementwise problem_;
+  int64_t channels_ = 0;
+  bool quantized_ = false;
+};
+
+Prepared prepare_elementwise(const Context& context, const Elementwise& problem);
+
+// The epilogue that takes real values to an output. The caller multiplies its scale and bias by `factor`.
 struct Requantization {
   QuantEpilogue epilogue;
   float factor = 1;
 };
-Requantization requantization(void* output, std::optional<Quantization> quantization, const Operand& residual,
+Requantization requantization(std::optional<Quantization> output, std::optional<Quantization> residual,
                               const Activation& activation);
 
 }  // namespace torch_ext

@@ -2,14 +2,14 @@
 
 namespace torch_ext {
 
-void interleave_channels(const Context& context, InterleavedInput even, InterleavedInput odd, int64_t pixels,
-                         int64_t channels, float* output) {
-  context.threads.worth(static_cast<double>(pixels * channels)).split(pixels, [&](Range range) {
-    for (int64_t pixel = range.begin; pixel < range.end; ++pixel) {
-      const float* a = even.data + pixel * even.pixel_stride;
-      const float* b = odd.data + pixel * odd.pixel_stride;
-      float* to = output + 2 * pixel * channels;
-      for (int64_t c = 0; c < channels; ++c) {  // bound by the cache, so the compiler's own vectors will do
+Prepared prepare_interleave(const Context& context, const Interleaving& problem) {
+  const auto work = static_cast<double>(problem.pixels * problem.channels);
+  return split_layer(context, "interleave", problem.pixels, work, [problem](Range pixels, const Buffers& buffers) {
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+      const float* a = static_cast<const float*>(buffers.inputs[0]) + pixel * problem.even_stride;
+      const float* b = static_cast<const float*>(buffers.inputs[1]) + pixel * problem.odd_stride;
+      float* to = static_cast<float*>(buffers.output) + pixel * problem.output_stride;
+      for (int64_t c = 0; c < problem.channels; ++c) {  // bound by the cache, so the compiler's own vectors will do
         to[2 * c] = a[c];
         to[2 * c + 1] = b[c];
       }

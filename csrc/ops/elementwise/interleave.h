@@ -1,16 +1,16 @@
 #pragma once
 
-#include "ops/context.h"
+#include "ops/layer.h"
 
 namespace torch_ext {
 
-struct InterleavedInput {
-  const float* data = nullptr;
-  int64_t pixel_stride = 0;
+// Takes the channels of two channels-last float inputs in turn: a concatenation and a channel shuffle in one pass.
+struct Interleaving {
+  int64_t pixels = 0;
+  int64_t channels = 0;                                        // of each input
+  int64_t even_stride = 0, odd_stride = 0, output_stride = 0;  // from one pixel to the next
 };
 
-// Takes the channels of two channels-last inputs in turn: a concatenation and a channel shuffle in one pass.
-void interleave_channels(const Context& context, InterleavedInput even, InterleavedInput odd, int64_t pixels,
-                         int64_t channels, float* output);
+Prepared prepare_interleave(const Context& context, const Interleaving& problem);
 
 }  // namespace torch_ext

@@ -1,22 +1,18 @@
-// What every binding takes from PyTorch: its threads, its tensors and its dispatcher.
+// Tensors in and out: their layouts, and the memory of results.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
-#include <torch/library.h>
 
 #include <stdexcept>
 
-#include "ops/context.h"
+#include "base/shape.h"
 
 namespace torch_ext {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using SymSizes = c10::SmallVector<c10::SymInt, 5>;
-
-// The settings of the moment, on PyTorch's own thread pool.
-Context aten_context();
 
 // An uninitialised result on `like`'s device. On the CPU its memory is recycled.
 Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
@@ -35,9 +31,9 @@ inline bool has_work(const Tensor& output) { return output.is_cpu() && output.nu
 
 // Runs a driver, and puts the operator's name before what it refuses.
 template <class Run>
-void as_operator(const char* op, Run run) {
+auto as_operator(const char* op, Run run) {
   try {
-    run();
+    return run();
   } catch (const std::invalid_argument& error) {
     TORCH_CHECK(false, op, ": ", error.what());
   }
@@ -48,20 +44,6 @@ template <class Run>
 void with_float_type(at::ScalarType dtype, Run run) {
   if (dtype == at::kFloat) return run(float{});
   run(double{});
-}
-
-enum class Autocast : uint8_t { to_float32, untouched };
-
-// Makes backward raise, and sets what autocast does to the arguments.
-void register_forward_only(torch::Library& library, const char* name, Autocast autocast);
-
-template <auto Function>
-void define_operator(torch::Library& library, const std::string& schema, Autocast autocast = Autocast::to_float32) {
-  const std::string name = schema.substr(0, schema.find('('));
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(Function)));
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(Function)));
-  register_forward_only(library, name.c_str(), autocast);
 }
 
 }  // namespace torch_ext

@@ -1,0 +1,51 @@
+#include "bindings/profiler.h"
+
+#include <ATen/record_function.h>
+
+#include <chrono>
+
+namespace torch_ext {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+thread_local std::optional<std::vector<controls::TimedStage>> timed;
+
+class StageObserver final : public engine::Observer {
+ public:
+  void begin(const engine::Stage& stage) override {
+    if (record_.emplace(at::RecordScope::FUNCTION).isActive()) {
+      record_->before(c10::str("torch_ext::", kind_of(stage), stage.name.empty() ? "" : " ", stage.name));
+    }
+    start_ = Clock::now();
+  }
+
+  void end(const engine::Stage& stage) override {
+    const std::chrono::duration<double> seconds = Clock::now() - start_;
+    record_.reset();
+    if (!timed) return;
+    timed->push_back({stage.name, kind_of(stage), stage.layer->algorithm, stage.from.sizes, stage.to.sizes,
+                      seconds.count(), stage.flops, stage.bytes});
+  }
+
+ private:
+  static const char* kind_of(const engine::Stage& stage) { return engine::kind_name(stage.kind); }
+
+  std::optional<at::RecordFunction> record_;
+  Clock::time_point start_;
+};
+
+}  // namespace
+
+std::unique_ptr<engine::Observer> stage_observer() {
+  if (!timed && !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) return nullptr;
+  return std::make_unique<StageObserver>();
+}
+
+void start_timing() { timed.emplace(); }
+
+std::vector<controls::TimedStage> stop_timing() {
+  return std::exchange(timed, std::nullopt).value_or(std::vector<controls::TimedStage>{});
+}
+
+}  // namespace torch_ext

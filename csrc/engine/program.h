@@ -1,0 +1,63 @@
+// A program names a stretch of layers and their plain weights. It holds no size, ISA, algorithm or packing, so a
+// saved one runs on any CPU. docs/programs.md gives its text.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/formats.h"
+
+namespace torch_ext::engine {
+
+inline constexpr int64_t kFormatVersion = 2;
+
+enum class Kind : uint8_t {
+  input,
+  output,
+  conv,
+  linear,
+  int8_conv,
+  int8_linear,
+  transposed_conv,
+  max_pool,
+  avg_pool,
+  mean,
+  pass,
+  interleave,
+  slice,
+  flatten,
+  unflatten,
+};
+
+// Empty where the step does not give it.
+using Numbers = std::vector<int64_t>;
+
+// One line. Its result is the value that has the line's number.
+struct Step {
+  Kind kind = Kind::input;
+  std::string name;  // in the user's model
+
+  Numbers inputs, residual, gate;                            // earlier values
+  Numbers weight, bias, scale, ranges, output_range;         // weights
+  Numbers stride, padding, dilation, groups, kernel, extra;  // of a window
+  Numbers ceil_mode, count_padding, channels, planar;
+  Activation activation;
+
+  // Every value that it reads.
+  Numbers operands() const;
+};
+
+struct Program {
+  std::vector<Step> steps;
+  int64_t inputs = 0;
+  int64_t weights = 0;
+};
+
+// Checks all that needs no tensor. Throws std::invalid_argument.
+Program read_program(std::string_view text);
+
+const char* kind_name(Kind kind);
+
+}  // namespace torch_ext::engine

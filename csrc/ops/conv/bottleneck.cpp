@@ -1,0 +1,157 @@
+// An inverted residual block in one pass: a direct convolution, the depthwise one that reads it and, where the
+// threads can cut the image by rows, the 1x1 one after that. The images between them, which are the block's largest,
+// exist only as a few rows in each core's cache.
+#include "ops/conv/algorithms.h"
+#include "ops/conv/depthwise.h"
+#include "ops/conv/direct.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr int64_t kStepPixels = 224;  // made at a time: enough for the weights to arrive, few enough for L2
+
+// Limits on the image after the first layer.
+constexpr int64_t kWidestRow = 1024;        // pixels; a step is at least one row
+constexpr double kWindowRowsShare = 0.75;   // of L2, for the rows under the filter's height
+constexpr int64_t kFewestPixels = 128;      // in a batch, whose images otherwise share each fetch of weights
+constexpr double kMostRowsRepeated = 0.15;  // the share of rows that two threads both make
+constexpr double kWeightsShare = 0.5;       // of L2, for the weights that every step reads
+
+// Threads that share an image's rows both make those at the cut, so a small image is cut by channels.
+bool is_cut_by_channels(const Extents& image) { return image[kBatch] == 1 && volume(image) <= kStepPixels; }
+
+// A direct layer whose input or output is scratch.
+struct Part {
+  explicit Part(const Targeted& given)
+      : context(given.context), problem(given.problem), direct(context, problem), weights(direct.weights(false)) {}
+
+  const Context context;
+  const ConvProblem<Float32> problem;
+  const Direct<Float32> direct;
+  const Direct<Float32>::Weights weights;
+};
+
+class Bottleneck final : public Layer {
+ public:
+  Bottleneck(const Targeted& expand, const Targeted& depthwise, const Targeted* project)
+      : second_(depthwise),
+        lanes_(second_.context.products<Float32>().lanes),
+        expand_({second_.context, expand.problem}),  // both must cut the channels at the same vectors
+        depthwise_(second_.context, second_.problem) {
+    if (project != nullptr) {
+      Targeted on_scratch = *project;
+      on_scratch.problem.input.layout = rows_of_scratch(project->problem.shape.axes[kWidth].input, {0, channels()});
+      project_.emplace(on_scratch);
+    }
+    const double work = expand_.direct.work() + depthwise_.work() + (project_ ? project_->direct.work() : 0);
+    const Extents between = expand_.problem.shape.outputs();
+    const int64_t height = second_.problem.shape.axes[kHeight].output;
+    threads = second_.context.threads.worth(work).count;
+    blocks_ = Blocks({.extents = {between[kBatch], 1, height, 1},
+                      .size = height,
+                      .columns = project_ ? 1 : expand_.direct.panels().count(),
+                      .heavy_weights = !project_ && is_cut_by_channels(between)},
+                     threads);
+    tasks = blocks_.tasks();
+    algorithm = project_ ? "bottleneck" : "pair";
+  }
+
+  // A task's box is rows of one image.
+  void run(int64_t task, const Buffers& buffers) const override {
+    Box box = blocks_.box(task);
+    const Range slice = project_ ? Range{0, expand_.direct.panels().count()} : blocks_.slice(task);
+    const Window& down = second_.problem.shape.axes[kHeight];
+    const Window& across = second_.problem.shape.axes[kWidth];
+    const int64_t reach = (down.taps - 1) * down.dilation;
+    const auto rows_read_by = [&](int64_t row) {
+      return bounded(row * down.stride - down.padding + reach + 1, 0, down.input);
+    };
+    const Range outputs = box[kHeight];
+    const Range rows{bounded(outputs.begin * down.stride - down.padding, 0, down.input), rows_read_by(outputs.end - 1)};
+
+    // The ring holds whole steps, so that none wraps around, and the rows before a step that windows still need.
+    const int64_t step = bounded(kStepPixels / across.input, 1, larger(1, rows.size()));
+    const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
+    const Range channels = expand_.direct.panels().outputs(slice);
+    const Layout layout = rows_of_scratch(across.input, channels);
+    const Scratch<float> ring(capacity * layout.strides[kHeight]);
+    const auto slot = [&](int64_t row) { return (row - rows.begin) % capacity * layout.strides[kHeight]; };
+    const FloatEpilogue<float> to_ring = epilogue_for<Float32>(expand_.problem, {.output = ring.data()});
+
+    int64_t made = rows.begin;
+    for (int64_t done = outputs.begin; done < outputs.end; done = box[kHeight].end) {
+      while (made < rows_read_by(done)) {
+        const Box next{box[kBatch], box[kDepth], Range{made, smaller(made + step, rows.end)}, Range{0, across.input}};
+        expand_.direct.compute(next, slice, expand_.weights, source_for<Float32>(expand_.problem, buffers.inputs[0]),
+                               {to_ring, layout, slot(made) - channels.begin, true});
+        made = next[kHeight].end;
+      }
+      box[kHeight] = {done, done + 1};
+      box[kWidth] = {0, across.output};
+      const int64_t last = smaller(outputs.end, done + step + reach);
+      while (box[kHeight].end < last && rows_read_by(box[kHeight].end) <= made) ++box[kHeight].end;
+      finish(box, buffers, [&](const Destination<Float32>& to) {
+        depthwise_.compute(box, channels, depthwise_.windows_of(box), layout.strides[kWidth], to,
+                           [&](const Extents& at) { return &ring[slot(at[kHeight])]; });
+      });
+    }
+  }
+
+ private:
+  int64_t channels() const { return second_.problem.shape.out_channels; }
+
+  Layout rows_of_scratch(int64_t width, Range channels) const {
+    const int64_t pixel = round_up(channels.size(), lanes_);
+    return {{0, 0, width * pixel, pixel}};
+  }
+
+  // Has the depthwise layer write the box to the output, or else to scratch, from which the last layer takes it.
+  template <class Convolve>
+  void finish(const Box& box, const Buffers& buffers, Convolve convolve) const {
+    const ConvProblem<Float32>& last = project_ ? project_->problem : second_.problem;
+    const FloatEpilogue<float> epilogue = epilogue_for<Float32>(last, buffers);
+    const Destination<Float32> output{epilogue, last.output, offset_of(corner_of(box), last.output.strides)};
+    if (!project_) return convolve(output);
+    const Layout& layout = last.input.layout;
+    const Scratch<float> mixed(box[kHeight].size() * layout.strides[kHeight]);
+    convolve({epilogue_for<Float32>(second_.problem, {.output = mixed.data()}), layout, 0, true});
+    project_->direct.compute(box_of(extents_of(box)), {0, project_->direct.panels().count()}, project_->weights,
+                             source_for<Float32>(last, mixed.data()), output, true);
+  }
+
+  const Targeted second_;
+  const int64_t lanes_;
+  const Part expand_;
+  const Depthwise<Float32> depthwise_;
+  std::optional<Part> project_;
+  Blocks blocks_;
+};
+
+bool suits_one_pass(const ConvShape& first, const ConvShape& second, const ConvShape* third, int64_t threads) {
+  const Extents between = first.outputs();
+  const Window& down = second.axes[kHeight];
+  const int64_t span = smaller((down.taps - 1) * down.dilation + 1, down.input);
+  const int64_t floats_in_rows = share_of_l2(kWindowRowsShare) / int64_t{sizeof(float)};
+  if (first.groups != 1 || first.in_channels == 0 || first.out_channels == 0 || down.stride > span) return false;
+  if (between[kWidth] > kWidestRow || span > floats_in_rows / between[kWidth] / first.out_channels) return false;
+  if (between[kBatch] > 1 && between[kHeight] * between[kWidth] < kFewestPixels) return false;
+  if (third != nullptr) {
+    const int64_t weights = (first.in_channels * first.taps() + third->out_channels) * first.out_channels;
+    if (second.axes[kWidth].output > kWidestRow || is_cut_by_channels(between)) return false;
+    if (weights * int64_t{sizeof(float)} > share_of_l2(kWeightsShare)) return false;
+  }
+  const int64_t cuts = (threads - 1) / between[kBatch];
+  return is_cut_by_channels(between) ||
+         static_cast<double>(cuts * (span - down.stride)) <= kMostRowsRepeated * static_cast<double>(down.input);
+}
+
+}  // namespace
+
+Prepared prepare_bottleneck(const Targeted& expand, const Targeted& depthwise, const Targeted* project) {
+  const ConvShape* third = project != nullptr ? &project->problem.shape : nullptr;
+  if (!suits_one_pass(expand.problem.shape, depthwise.problem.shape, third, depthwise.context.threads.count))
+    return nullptr;
+  return std::make_unique<Bottleneck>(expand, depthwise, project);
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,214 @@
+"""The engine against the single operators, and against programs that are damaged."""
+
+import random
+import re
+
+import pytest
+import torch
+from cases import ACTIVATIONS, pair, unit_filter
+from support import assert_same, ops, random_bytes, scrambled
+
+from torch_ext._library import native
+
+HEADER = "torch_ext program 2"
+
+
+class RandomProgram:
+    """Each step is written as a line, and is run by its own operator."""
+
+    def __init__(self, rng):
+        self.rng, self.lines, self.weights = rng, ["input"], []
+        size = rng.choice([6, 12, 40])
+        self.values = [
+            scrambled(
+                rng,
+                torch.randn(rng.choice([1, 1, 2]), rng.choice([3, 16, 20]), rng.randint(1, size), rng.randint(1, size)),
+            )
+        ]
+        steps = [
+            self.conv,
+            self.block,
+            self.block,
+            self.concatenate,
+            self.concatenate,
+            self.gate,
+            self.pool,
+            self.split,
+            self.up,
+            self.int8,
+        ]
+        for _ in range(rng.randint(1, 8)):
+            rng.choice(steps)(rng.choice([len(self.values) - 1, self.image()]))
+
+    def image(self, like=None):
+        fits = lambda x: x.dtype == torch.float32 and (like is None or (x.shape[2:] == self.values[like].shape[2:]))  # noqa: E731
+        return self.rng.choice([index for index, x in enumerate(self.values) if fits(x)])
+
+    def add(self, kind, value, **fields):
+        def spelt(item):
+            if isinstance(item, torch.Tensor):
+                self.weights.append(item)
+                return len(self.weights) - 1
+            return item
+
+        lists = {
+            name: item if isinstance(item, list | tuple) else [item]
+            for name, item in fields.items()
+            if item is not None
+        }
+        self.lines.append(
+            " ".join([kind, *(f"{name}={','.join(str(spelt(x)) for x in items)}" for name, items in lists.items())])
+        )
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def conv(self, at, outputs=None, taps=None, groups=1, stride=1, may_add=True):
+        rng, x = self.rng, self.values[at]
+        other = self.image(at)
+        residual = other if may_add and stride == 1 and rng.random() < 0.5 else None
+        outputs = self.values[other].size(1) if residual is not None else outputs or rng.choice([5, 16, 24, 70])
+        taps, activation = taps or rng.choice([1, 1, 3]), rng.choice(list(ACTIVATIONS))
+        w, bias = unit_filter((outputs, x.size(1) // groups, taps, taps)), torch.randn(outputs)
+        window = {"stride": [stride] * 2, "padding": [taps // 2] * 4, "dilation": [1, 1], "groups": groups}
+        y = ops.fused_conv2d(
+            x, w, bias, None if residual is None else self.values[other], *window.values(), *activation
+        )
+        return self.add("conv", y, inputs=at, weight=w, bias=bias, residual=residual, activation=activation, **window)
+
+    def block(self, at):
+        width = self.rng.choice([16, 40, 96, 150])
+        wide = self.conv(at, width, may_add=False)
+        mixed = self.conv(wide, width, self.rng.choice([3, 5]), width, self.rng.choice([1, 2]), may_add=False)
+        self.conv(mixed, taps=1) if self.rng.random() < 0.8 else None
+
+    def concatenate(self, at, parts=None):
+        parts = parts or [at, *(self.image(at) for _ in range(self.rng.randint(1, 2)))]
+        activation = self.rng.choice([None, None, ("relu", 0, 0)])
+        y = ops.fused_elementwise([self.values[part] for part in parts], None, None, None, None, *activation or ())
+        self.add("pass", y, inputs=parts, activation=activation)
+
+    def gate(self, at):
+        x = self.values[at]
+        gate = self.add("mean", ops.global_avg_pool2d(x), inputs=at)
+        self.conv(
+            self.add("pass", ops.fused_elementwise([x], None, self.values[gate], None, None), inputs=at, gate=gate)
+        )
+
+    def pool(self, at):
+        x, window = self.values[at], {"kernel": [3, 3], "stride": [self.rng.randint(1, 2)] * 2, "padding": [1] * 4}
+        arguments = x, window["kernel"], window["stride"], [1, 1]
+        if self.rng.random() < 0.5:
+            self.add("max_pool", ops.max_pool2d(*arguments), inputs=at, **window, dilation=[1, 1], ceil_mode=0)
+        else:
+            self.add("avg_pool", ops.avg_pool2d(*arguments), inputs=at, **window, ceil_mode=0, count_padding=1)
+
+    def split(self, at):
+        x = self.values[at]
+        if (half := x.size(1) // 2) == 0:
+            return
+        low, high = (self.add("slice", x[:, a : a + half], inputs=at, channels=[a, a + half]) for a in (0, half))
+        if self.rng.random() < 0.5:
+            self.add("interleave", ops.interleave_channels(self.values[low], self.values[high]), inputs=[low, high])
+        else:
+            self.concatenate(at, [low, high, self.conv(high)])
+
+    def up(self, at):
+        x = self.values[at]
+        w = torch.randn(x.size(1), 8, 3, 2) / x.size(1)
+        y = ops.fused_conv_transpose2d(x, w, None, [2, 1], [0, 0], [1, 0])
+        self.add("transposed_conv", y, inputs=at, weight=w, stride=[2, 1], padding=[0] * 4, extra=[1, 0])
+
+    def int8(self, at):
+        x, own = self.values[at], pair(0.05, 120)
+        q = self.add(
+            "pass", ops.fused_elementwise([x], None, None, None, None, output_range=own), inputs=at, output_range=own
+        )
+        w, scale, bias = random_bytes((20, x.size(1), 3, 3), torch.int8), torch.rand(20) / 999, torch.randn(20)
+        window = {"stride": [1, 1], "padding": [1] * 4, "dilation": [1, 1], "groups": 1}
+        y = ops.quantized_conv2d(self.values[q], own, w, scale, bias, *window.values(), None)
+        self.add("int8_conv", y, inputs=q, ranges=own, weight=w, scale=scale, bias=bias, **window)
+
+    def text(self, outputs):
+        return "\n".join([HEADER, *self.lines, *(f"output inputs={at} planar={planar}" for at, planar in outputs)])
+
+
+def check_random_program(rng):
+    program = RandomProgram(rng)
+    chosen = [len(program.values) - 1, *rng.choices(range(len(program.values)), k=rng.choice([0, 0, 1, 3]))]
+    outputs = [(at, rng.randrange(2)) for at in chosen]
+    results = ops.run_program(program.text(outputs), program.values[:1], program.weights)
+    for result, (at, planar) in zip(results, outputs, strict=True):
+        assert_same(result, program.values[at])
+        assert result.is_contiguous(memory_format=torch.contiguous_format if planar else torch.channels_last)
+    assert len({tensor.data_ptr() for tensor in [*results, program.values[0]]}) == len(results) + 1
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_plan_gives_the_bits_of_the_single_operators(target, threads):
+    torch.set_num_threads(threads)
+    rng = random.Random(f"{target} {threads}")
+    native.start_timing() if threads == 1 else None
+    for _ in range(60):
+        check_random_program(rng)
+    algorithms = {stage[2] for stage in native.stop_timing()}
+    assert threads > 1 or {"bottleneck", "pair", "staged", "copy"} <= algorithms
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_no_byte_outside_a_temporary_is_touched(target, side):
+    rng = random.Random(f"{target} {side}")
+    native.guard_outputs(side)
+    try:
+        for _ in range(40):
+            check_random_program(rng)
+    finally:
+        native.guard_outputs("")
+
+
+def damaged(rng, text):
+    numbers = list(re.finditer(r"\d+", text))
+    start, end = rng.choice(numbers).span()
+    kind = rng.randrange(5)
+    if kind < 2:
+        return text[:start] + str(rng.choice([-1, 0, 1, 2, 3, 7, 2**31 - 1, 2**31, 2**63])) + text[end:]
+    if kind == 2:
+        return text[:start] + chr(rng.randrange(256)) + text[end + rng.choice([0, 5, 50, 10_000]) :]
+    words = re.split(r"(\s)", text)
+    a, b = rng.randrange(len(words)), rng.randrange(len(words))
+    words[a] = words[b] if kind == 3 else ""
+    return "".join(words)
+
+
+def test_a_damaged_program_gets_a_clear_error():
+    rng, refused = random.Random(0), 0
+    native.guard_outputs("after")
+    try:
+        for _ in range(60):
+            program = RandomProgram(rng)
+            tensors = program.values[:1], program.weights
+            on_meta = [[tensor.to("meta") for tensor in each] for each in tensors]
+            for _ in range(50):
+                text = damaged(rng, program.text([(at, 0) for at in range(len(program.values))]))
+                try:
+                    planned = ops.run_program(text, *on_meta)
+                    if sum(output.numel() for output in planned) < 1 << 20 and "2147483647" not in text:
+                        assert [y.shape for y in ops.run_program(text, *tensors)] == [y.shape for y in planned]
+                except RuntimeError as error:
+                    assert str(error).startswith("run_program: ")
+                    refused += 1
+    finally:
+        native.guard_outputs("")
+    assert 1500 < refused < 3000
+
+
+def test_a_later_format_is_refused_by_name():
+    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade torch_ext"):
+        ops.run_program("torch_ext program 3\nsomething new", [torch.ones(1)], [])
+
+
+def test_empty_tensors():
+    text = f"{HEADER}\ninput\nconv inputs=0 weight=0 bias=1 stride=1,1 padding=1,1,1,1 dilation=1,1 groups=1"
+    text += "\noutput inputs=1 planar=1"
+    for x, w in [((0, 3, 4, 4), (5, 3, 1, 1)), ((2, 0, 4, 4), (5, 0, 1, 1)), ((2, 3, 0, 4), (5, 3, 1, 1))]:
+        x, w, bias = torch.randn(x), torch.randn(w), torch.randn(5)
+        assert_same(ops.run_program(text, [x], [w, bias])[0], ops.conv2d(x, w, bias, 1, 1))

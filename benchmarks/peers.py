@@ -48,7 +48,7 @@ def from_onnx(model: nn.Module, x: Tensor, load: Callable[[Path], Runner] = onnx
 def from_onnx_int8(
     model: nn.Module, batches: Iterable[Tensor], load: Callable[[Path], Runner] = onnx_session, operators: bool = False
 ) -> Runner:
-    """ONNX Runtime's static quantization, with uint8 activations and per-channel int8 weights, as QDQ pairs or as operators."""
+    """ONNX Runtime's static quantization to uint8, with per-channel int8 weights, as QDQ pairs or as operators."""
     batches = list(batches)
     feeds = iter([{"x": batch.numpy()} for batch in batches])
 

@@ -1,30 +1,16 @@
-"""Growth with size, subnormal inputs, saved models and peak memory: `python -m benchmarks.resources`."""
+"""Growth with size, and subnormal inputs: `python -m benchmarks.resources`."""
 
 import logging
 import re
-import subprocess
-import sys
-import tempfile
-import time
 import warnings
-from functools import partial
 from pathlib import Path
 
 import torch
 
 import torch_ext
-from benchmarks import float_conv, models, peers
+from benchmarks import float_conv
 from benchmarks.layers import Layer, depthwise
 from benchmarks.timing import medians
-
-# Each runs in a process of its own, with the saved model's path as its argument.
-MEMORY_SCRIPTS = {
-    "torch_ext": ("import torch, torch_ext", "m = torch.jit.load(path); run = lambda: m(torch.ones(1, 3, 224, 224))"),
-    "ONNX Runtime": (
-        "import numpy, onnxruntime",
-        "m = onnxruntime.InferenceSession(path); run = lambda: m.run(None, {'x': numpy.ones((1, 3, 224, 224), 'f')})",
-    ),
-}
 
 
 def peak_megabytes() -> float:
@@ -67,32 +53,9 @@ def subnormals() -> None:
     )
 
 
-def deployment(folder: Path) -> None:
-    model, x = models.build("resnet50"), torch.randn(1, 3, 224, 224)
-    start = time.perf_counter()
-    fast = torch_ext.optimize(model, (x,))
-    print(f"optimizing ResNet-50: {time.perf_counter() - start:.1f} s")
-    torch.jit.script(fast).save(folder / "torch_ext")
-    peers.export_onnx(model, x, folder / "ONNX Runtime")
-    before, after = medians(
-        {"before": partial(fast, x), "after": partial(torch.jit.load(folder / "torch_ext"), x)}, 9
-    ).values()
-    print(f"saved and loaded as TorchScript: {after / before:.2f}x the time")
-    for name, (imports, load) in MEMORY_SCRIPTS.items():
-        peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024"
-        steps = ["import sys", "path = sys.argv[1]", imports, f"base = {peak}", load, "[run() for _ in range(5)]"]
-        code = "; ".join([*steps, f"print({peak} - base, base)"])
-        model_share, base = subprocess.check_output(
-            [sys.executable, "-Wignore", "-c", code, folder / name], text=True
-        ).split()
-        print(f"peak memory of ResNet-50 in {name}: {model_share} MB above the {base} MB of its imports")
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
     growth()
     subnormals()
-    with tempfile.TemporaryDirectory() as temporary:
-        deployment(Path(temporary))

@@ -1,5 +1,6 @@
 """Random models against eager PyTorch, by values, strides and aliasing: `graph_fuzz.py [models] [first seed]`."""
 
+import copy
 import io
 import itertools
 import pickle
@@ -189,7 +190,9 @@ def runners(rng, model, source, example, counts):
         yield "pickle", pickle.loads(pickle.dumps(fast))
     if is_whole and rng.random() < 0.04:
         yield "export", reloaded(torch.export.save, torch.export.load, torch.export.export(fast, (example,))).module()
-    if rng.random() < 0.2:
+    if (draw := rng.random()) < 0.03:
+        yield "in place", torch_ext.optimize(copy.deepcopy(model), inplace=True)
+    elif draw < 0.12:
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -238,7 +241,7 @@ def run_model(seed, counts):
                 try:
                     compare(runner, model, x, tolerance, not is_strange and lies_like(model, x, example))
                 except RuntimeError as error:
-                    may_refuse = x is not example and name != "backend"
+                    may_refuse = x is not example and name not in ("backend", "in place")
                     if not may_refuse or not (x.dtype != example.dtype or "was optimized for" in str(error)):
                         raise
                     counts["refused calls"] += 1
@@ -259,7 +262,7 @@ def main(count=20_000, first=0):
         except AssertionError as error:
             counts["failed"] += 1
             print(error, *traceback.format_exception(error.__cause__, limit=-2), sep="\n", flush=True)
-        if counts["models"] % 500 == 0 or counts["models"] == count:
+        if counts["models"] % 100 == 0 or counts["models"] == count:
             print(dict(counts), flush=True)
     return bool(counts["failed"])
 

@@ -109,3 +109,23 @@ MODELS = {
     "parts": InParts,
     "transposed": Transposed,
 }
+
+
+class Queries(nn.Module):
+    """Captured on a batch of one, format version 1 fixed that batch, and folded `ask` away."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.queries, self.ask = nn.Conv2d(3, 4, 1), nn.Parameter(torch.randn(1, 5, 4)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        order = torch.arange(x.size(0))[:, None, None]
+        return self.ask(self.queries.expand(x.size(0), -1, -1)) @ self.conv(x).flatten(2) + order
+
+
+class Token(Queries):
+    """The same, where it only stored a token as expanded."""
+
+    def forward(self, x):
+        order = torch.arange(x.size(0))[:, None, None]
+        return self.ask(torch.cat([self.queries.expand(x.size(0), -1, -1), self.conv(x).flatten(2).mT], 1)) + order

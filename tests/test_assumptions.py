@@ -61,7 +61,7 @@ def test_a_size_that_escaped_the_guards_is_fixed_and_the_others_stay_free():
     fast = optimize(model, (X,))
     assert_same_behaviour(fast, model, torch.randn(3, 3, 5, 10))
     with pytest.raises(RuntimeError, match=r"\[any, 3, any, 10\]"):
-        fast(torch.randn(2, 3, 10, 11))
+        torch.jit.script(fast)(torch.randn(2, 3, 10, 11))
 
 
 def test_a_squeeze_may_drop_the_batch():

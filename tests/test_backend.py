@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import ATEN_KERNELS, Tiny, assert_same_behaviour, operators_run, ready
+from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready
 from support import assert_near
 from torch import nn
 
@@ -98,3 +98,9 @@ def test_modules_of_one_class_keep_their_own_weights_and_take_them_along():
     del models, model
     gc.collect()
     assert storage() is None
+
+
+def test_a_write_to_an_input_beside_sizes_that_are_inputs_too():
+    model = Lambda(lambda self, x: self.a(x.relu_().view_as(x)) * x.size(-1), a=nn.Conv2d(3, 3, 1))
+    compiled = torch.compile(model, backend="torch_ext", dynamic=True)
+    assert_same_behaviour(compiled, model, torch.randn(2, 3, 5, 6))

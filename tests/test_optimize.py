@@ -157,11 +157,17 @@ BRANCHES = {
 
 
 @pytest.mark.parametrize("branch", BRANCHES)
-def test_a_branch_on_shape_refuses_the_sizes_that_take_the_other_path(branch):
+def test_a_saved_graph_refuses_the_sizes_that_take_another_path(branch):
     condition, same_path, other_path = BRANCHES[branch]
     model = Lambda(lambda self, x: self.a(x) if condition(x) else -self.a(x), a=conv())
     fast = optimize(model, (X,))
-    for runner in (fast, torch.jit.script(fast), torch.jit.freeze(torch.jit.trace(fast, (X,)))):
+    for shape in (same_path, other_path):
+        assert_same_behaviour(fast, model, torch.randn(shape))
+    for runner in (
+        pickle.loads(pickle.dumps(fast)),
+        torch.jit.script(fast),
+        torch.jit.freeze(torch.jit.trace(fast, (X,))),
+    ):
         for _ in range(3):  # TorchScript optimizes on later runs
             assert_same_behaviour(runner, model, torch.randn(same_path))
             with pytest.raises(RuntimeError, match="this model was optimized for x of size"):
@@ -183,7 +189,7 @@ def test_the_size_of_a_slice_is_never_taken_from_the_example(cut, same_bounds, o
     fast = optimize(model, (torch.randn(2, 3, 12, 12),))
     assert_same_behaviour(fast, model, torch.randn(1, 3, same_bounds, 5))
     with pytest.raises(RuntimeError, match="this model was optimized for x of size"):
-        fast(torch.randn(1, 3, other_bounds, 5))
+        torch.jit.script(fast)(torch.randn(1, 3, other_bounds, 5))
 
 
 def pads_like_tensorflow(self, x):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from networks import Tiny, ready
-from saved_models import MODELS, Packed
+from saved_models import MODELS, Packed, Queries, Token
 from support import assert_near
 
 import torch_ext
@@ -55,3 +55,15 @@ def test_an_old_pickle_can_be_saved_again(name, tmp_path):
     if name != "parts.float":
         assert_gives_its_sample(torch.jit.trace(model, (torch.randn(1, 3, 8, 8),)), name)
     assert_gives_its_sample(torch.jit.script(model), name)
+
+
+@pytest.mark.parametrize("kind", ["float", "int8"])
+@pytest.mark.parametrize("architecture", [Queries, Token])
+def test_a_state_dict_fits_a_model_whose_batch_was_once_fixed(architecture, kind):
+    state, x, expected = torch.load(SAVED / f"{architecture.__name__.lower()}.{kind}.batch_of_one.pt")
+    model = ready(architecture())
+    for _ in range(2):  # and what it then saves
+        fresh = torch_ext.quantize(model, [x]) if kind == "int8" else torch_ext.optimize(model, (x,))
+        fresh.load_state_dict(state)
+        assert_near(fresh(x), expected, 2e-2 if kind == "int8" else 1e-4)
+        state = fresh.state_dict()

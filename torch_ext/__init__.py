@@ -2,13 +2,25 @@
 
 from torch_ext import distributed, functional, nn
 from torch_ext._library import native as _native
-from torch_ext._optimize import optimize
+from torch_ext._optimize import optimize, restore
 from torch_ext._profile import profile
 from torch_ext._quantize import quantize
+from torch_ext._report import report
 from torch_ext._runtime.weights import Watch as _Watch
 
 __version__ = "0.1.0"
-__all__ = ["clear_cache", "distributed", "functional", "nn", "optimize", "profile", "quantize", "set_strict"]
+__all__ = [
+    "clear_cache",
+    "distributed",
+    "functional",
+    "nn",
+    "optimize",
+    "profile",
+    "quantize",
+    "report",
+    "restore",
+    "set_strict",
+]
 
 
 def set_strict(on: bool) -> None:

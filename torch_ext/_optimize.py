@@ -5,20 +5,46 @@ import torch
 
 
 def optimize(
-    model: torch.nn.Module, example_inputs: Any = (), example_kwargs: Mapping[str, Any] | None = None
+    model: torch.nn.Module,
+    example_inputs: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    inplace: bool = False,
 ) -> torch.nn.Module:
-    """Returns a new, faster module that is called like `model`, at any batch size and resolution.
+    """Puts a model's layers on our kernels. `example_inputs` is a tuple of positional arguments.
 
-    `model` must be in eval mode, and is left untouched. `example_inputs` is a tuple of positional arguments.
-    The result's `report` says what was fused, what was left to PyTorch, and why.
+    With `inplace=True` the model itself gets faster, and is returned. An example only warms it up.
+    Otherwise the result is a new module, which can be scripted and exported. `model` must then be in eval mode, and
+    is left untouched. `torch_ext.report` says what was fused, what was left to PyTorch, and why.
     """
-    # torch.export takes a second to import.
+    # torch.export and Dynamo take seconds to import.
+    from torch_ext._capture.observe import run_example
     from torch_ext._capture.partition import check_model, partition
     from torch_ext._capture.process import our_turn
+    from torch_ext._runtime.in_place import accelerate
 
-    check_model(model, "optimize")
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    if not args and not example_kwargs:
-        raise ValueError("optimize: give an example to run the model on, as in optimize(model, (x,))")
+    kwargs = dict(example_kwargs or {})
+    check_model(model, "optimize", will_run=bool(args or kwargs or not inplace))
+    if inplace:
+        accelerate(model)
+        if args or kwargs:
+            with torch.no_grad():
+                run_example(model, args, kwargs)
+        return model
+    if not args and not kwargs:
+        raise ValueError("optimize: give an example, as in optimize(model, (x,)), or pass inplace=True")
     with our_turn():
-        return partition(model, args, dict(example_kwargs or {})).assemble()
+        return partition(model, args, kwargs, keeps_original=True).assemble()
+
+
+def restore(model: torch.nn.Module) -> torch.nn.Module:
+    """Undoes `optimize(model, inplace=True)`, and returns the model."""
+    from torch_ext._runtime.in_place import release
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"restore: the model must be a torch.nn.Module, got {type(model).__name__}")
+    if "_report_headline" in vars(model):
+        raise ValueError("restore: this is a copy that optimize or quantize returned; the model itself is untouched")
+    release(model)
+    return model

@@ -1,8 +1,10 @@
 """Records one module as a graph of ATen's operators, dynamic in batch and size."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -14,7 +16,7 @@ from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.guards import SizeLog, SizeRules, size_rules
 from torch_ext._capture.observe import cloned
 from torch_ext._capture.process import quietly, seeded
-from torch_ext._capture.substitute import Substitution
+from torch_ext._capture.substitute import Substitution, symbolic_len
 from torch_ext._passes import aliases, nodes
 from torch_ext._runtime.interface import Interface, with_slots
 from torch_ext._runtime.layouts import storages
@@ -22,6 +24,7 @@ from torch_ext._runtime.layouts import storages
 
 @dataclass
 class Capture:
+    model: torch.nn.Module  # the copy whose tensors the graph holds
     graph: fx.Graph
     interface: Interface
     rules: SizeRules
@@ -45,7 +48,7 @@ class _Flat(torch.nn.Module):
         self.model = model
 
         def run(tensors: tuple[Tensor, ...]) -> list[Tensor]:
-            with log.watching(tensors), Substitution(log):
+            with log.watching(tensors), symbolic_len(model), Substitution(log):
                 return with_slots(interface.call(model, tensors))[1]
 
         self.run = run
@@ -85,18 +88,32 @@ def _note_memory(graph: fx.Graph, inputs: list[Tensor]) -> None:
         nodes.evaluate(graph, cloned(inputs), visit)
 
 
+@contextlib.contextmanager
+def _without_needless_work() -> Iterator[None]:
+    """Half of export's time. Symbolic sizes seldom meet the cache twice, and we read neither its guards nor layouts."""
+    with (
+        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
+        mock.patch("torch.export._trace.produce_guards_and_solve_constraints", lambda *_, **__: None, create=True),
+        mock.patch("torch.fx.experimental.proxy_tensor._extract_tensor_metadata", lambda _: None, create=True),
+    ):
+        yield
+
+
 def _export(
-    model: torch.nn.Module, interface: Interface, given: list[Tensor], tensors: list[Tensor], free: set[tuple[int, int]]
+    model: torch.nn.Module,
+    interface: Interface,
+    given: list[Tensor],
+    tensors: list[Tensor],
+    free: set[tuple[int, int]],
+    log: SizeLog,
 ) -> tuple[fx.Graph, SizeRules]:
-    log = SizeLog()
     # Fresh tensors: export would treat one that is passed twice as one input, and guard on odd strides.
     examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
     shapes = tuple(
         {dim: Dim.AUTO for dim in range(x.dim()) if (index, dim) in free and x.size(dim) > 1}
         for index, x in enumerate(examples)
     )
-    # Symbolic sizes seldom meet the cache of fake tensors twice, and filling it takes a third of the time.
-    with quietly(), torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
+    with quietly(), _without_needless_work():
         program = torch.export.export(_Flat(model, interface, log), examples, dynamic_shapes=(shapes,), strict=False)
         rules = size_rules(log, dict(zip(interface.names, given, strict=True)), examples)
     if rules is None:
@@ -114,6 +131,14 @@ def doubled(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor
 
 
+def _with_logs(attempts: list[Any]) -> Iterator[tuple[Any, SizeLog]]:
+    """An attempt in which operators took their general paths is repeated with the example's."""
+    for attempt in attempts:
+        yield attempt, (log := SizeLog(general=True))
+        if log.pretended:
+            yield attempt, SizeLog(general=False)
+
+
 def capture(
     model: torch.nn.Module, interface: Interface, given: list[Tensor], fixed: set[tuple[int, int]]
 ) -> Iterator[Capture]:
@@ -127,9 +152,9 @@ def capture(
     if given[0].shape[:1] == (1,) and (0, 0) in free:
         attempts.insert(0, ([doubled(x) for x in given], free))
     reason = "its graph gave another result than the module itself"
-    for tensors, dims in attempts:
+    for (tensors, dims), log in _with_logs(attempts):
         try:
-            graph, rules = _export(model, interface, given, tensors, dims)
+            graph, rules = _export(model, interface, given, tensors, dims, log)
         except TooMuchArithmetic:
             raise
         except Exception as error:  # export fails with many types, the model's own among them
@@ -144,5 +169,5 @@ def capture(
         except (RuntimeError, IndexError) as error:
             reason = first_line(error)
             continue
-        yield Capture(graph, interface, rules)
+        yield Capture(model, graph, interface, rules)
     raise NotCapturable(reason)

@@ -17,6 +17,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 # These hooks only recompute a weight from parameters, which capture folds.
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 SYNCHRONIZERS = (threading.Condition, threading.Event, threading.Semaphore, threading.Barrier, queue.Queue)
+ACCELERATOR = "_torch_ext"  # the attribute of a module that is optimized in place
 CONTAINERS = (list, tuple, set, frozenset)
 
 
@@ -72,12 +73,13 @@ def is_copyable(value: Any) -> bool:
 
 
 def independent_copy(model: Module) -> Module:
-    """What cannot be copied is shared."""
-    seen: dict[int, Any] = {}
+    """What cannot be copied is shared. The copy of a model that is optimized in place is a plain one."""
+    accelerators = [vars(module)[ACCELERATOR] for module in model.modules() if ACCELERATOR in vars(module)]
+    seen: dict[int, Any] = dict.fromkeys(map(id, accelerators))
     shared = [
         found for module in model.modules() for value in vars(module).values() for found in _uncopyable(value, seen)
     ]
-    copies: dict[int, Any] = {id(value): value for value in shared}
+    copies: dict[int, Any] = dict.fromkeys(map(id, accelerators)) | {id(value): value for value in shared}
     for module in model.modules():
         copies |= {id(table[key]): table[key] for table, key in user_hooks(module)}
         # weight_norm leaves a computed weight, which deepcopy refuses.
@@ -85,6 +87,7 @@ def independent_copy(model: Module) -> Module:
         copies |= {id(value): value.detach().clone() for value in computed}
     result = copy.deepcopy(model, copies).requires_grad_(False)
     for module in result.modules():
+        vars(module).pop(ACCELERATOR, None)
         for table, key in user_hooks(module):
             table[key] = _rebound(table[key], copies)
     return result

@@ -1,17 +1,26 @@
 """Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-from torch_ext._capture.errors import NotCapturable, first_line
+from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.process import quietly
+from torch_ext._capture.sizes import terms
 from torch_ext._passes import aliases, nodes
+
+LONGEST_QUESTION = 300  # terms
 
 
 @dataclass
@@ -32,11 +41,43 @@ class Traced:
         return graph
 
 
-def _layer_of(node: fx.Node) -> str:
+def _layer_of(prefix: str, node: fx.Node) -> str:
     """Dynamo spells a path as code, such as L['self']._modules['layer1'].conv."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    words = re.findall(r"\w+", paths[-1])[2:] if paths else []
-    return ".".join(word for word in words if word not in ("_modules", "getattr", "L", "self"))
+    path = re.sub(r"\._compiled_call_impl\.module\(\)", "", paths[-1]) if paths else ""
+    words = [word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "getattr", "L", "self")]
+    return ".".join(filter(None, [prefix, *words]))
+
+
+def described(module: fx.GraphModule) -> str:
+    """The sizes of the arguments that are no weights."""
+    sizes = [
+        f"[{', '.join('any' if isinstance(size, torch.SymInt) else str(size) for size in value.shape)}]"
+        for node in module.graph.find_nodes(op="placeholder")
+        if isinstance(value := node.meta["example_value"], Tensor) and not node.name.startswith("l_module_")
+    ]
+    return f"inputs of size {', '.join(dict.fromkeys(sizes))}"
+
+
+@contextlib.contextmanager
+def arithmetic_bounded() -> Iterator[None]:
+    """Raises TooMuchArithmetic if Dynamo meets sizes that would take it minutes to follow. Hold its lock."""
+    evaluate, exceeded = ShapeEnv.evaluate_sym_node, []
+
+    def bounded(environment: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if exceeded or terms(node._expr) > LONGEST_QUESTION:
+            exceeded.append(TooMuchArithmetic("forward does too much arithmetic on sizes"))
+            raise exceeded[0]
+        return evaluate(environment, node, *args, **kwargs)
+
+    try:
+        # Dynamo loses track of a number that an operator reads from a tensor, as in full(size, x[0]). We need no track.
+        with mock.patch.object(ShapeEnv, "evaluate_sym_node", bounded), ShapeEnv().ignore_fresh_unbacked_symbols():
+            yield
+    except TorchDynamoException:  # it wraps what it catches in many ways
+        if exceeded:
+            raise exceeded[0] from None
+        raise
 
 
 def _is_weight(node: fx.Node, example: Any) -> bool:
@@ -49,6 +90,12 @@ def _stays_inside(node: fx.Node) -> bool:
     """False if the graph writes to the tensor, or hands out a view through which its caller could."""
     group = aliases.group_of(node)
     return not aliases.writers(group) and not any(user.op == "output" for each in group for user in each.users)
+
+
+def _depends_on_values(node: fx.Node) -> bool:
+    value = node.meta.get("example_value")
+    is_check = node.target is torch.ops.aten._assert_scalar.default
+    return is_check or (isinstance(value, Tensor) and bool(free_unbacked_symbols(value)))
 
 
 def _mode_of(module: fx.GraphModule) -> Any:
@@ -69,7 +116,7 @@ def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
         raise NotCapturable(first_line(error)) from error
 
 
-def trace(module: fx.GraphModule, examples: list[Any]) -> Traced:
+def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced:
     """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards."""
     placeholders = module.graph.find_nodes(op="placeholder")
     if torch.is_autocast_enabled("cpu") or any("autocast" in str(node.target) for node in module.graph.nodes):
@@ -78,12 +125,16 @@ def trace(module: fx.GraphModule, examples: list[Any]) -> Traced:
         raise NotCapturable("it takes a tensor of a subclass, or on another device")
     if any(getattr(node.target, "__name__", node.target) in IN_PLACE_VIEWS for node in module.graph.nodes):
         raise NotCapturable("it changes a tensor's shape in place")
+    if any(map(_depends_on_values, module.graph.nodes)):
+        raise NotCapturable("a size or a check depends on the values of a tensor")
     traced = _retrace(module, [node.meta["example_value"] for node in placeholders])
     grad_modes = [node for node in module.graph.nodes if node.target is torch._C._set_grad_enabled]
     for node in traced.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
         traced.graph.erase_node(node)
     attributes = {node: getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr")}  # type: ignore[arg-type]
-    graph, made = plain_graph(traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, _layer_of)
+    graph, made = plain_graph(
+        traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, partial(_layer_of, path)
+    )
     fakes = {made[node]: node.meta.get("val") for node in made}
     for node in fakes:
         aliases.note_memory(node, fakes)

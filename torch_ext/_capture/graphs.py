@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torch_ext._capture import work
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.stand_ins import RELABEL, RESTORED
 from torch_ext._passes import nodes
@@ -29,6 +30,14 @@ def _describe(node: fx.Node, traced: fx.Node) -> None:
         node.meta["shape"] = tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in value.shape)
     else:
         node.meta["type"] = next((plain for kind, plain in NUMBERS.items() if isinstance(value, kind)), type(value))
+
+
+def _note_work(node: fx.Node, traced: fx.Node) -> None:
+    if nodes.packet(node) is not None and (result := traced.meta.get("val")) is not None:
+        given = fx.map_arg((traced.args, traced.kwargs), lambda source: source.meta.get("val"))
+        arguments = nodes.named_arguments(node.target, *given)[1]
+        node.meta["multiply_adds"] = work.multiply_adds(nodes.packet(node).__name__, arguments, result)
+        node.meta["elements"] = work.elements(result)
 
 
 def _as_lists(value: Any) -> Any:
@@ -55,6 +64,7 @@ def plain_graph(
             target = RESTORED.get(node.target, node.target)
             args, kwargs = nodes.named_arguments(target, *fx.map_arg((node.args, node.kwargs), made.__getitem__))
             made[node] = graph.call_function(target, args, {name: _as_lists(each) for name, each in kwargs.items()})
+            _note_work(made[node], node)
         else:
             raise NotCapturable("forward uses autocast, grad mode or control-flow operators")
         _describe(made[node], node)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_ext._capture.errors import TooMuchArithmetic
 from torch_ext._capture.sizes import as_staircase, integer_code, terms
+from torch_ext._capture.wording import in_words
 
 # Terms in a size's expression. Each padding that depends on the size triples them, and export's time with them.
 LONGEST_KEPT = 12
@@ -30,37 +31,48 @@ def _only_chooses_layout(question: sympy.Basic, answer: bool | None) -> bool:
 
 def _compares_sizes(question: sympy.Basic) -> bool:
     """An inequality with no product of sizes, which would make it one of offsets in memory."""
+    if isinstance(question, sympy.Lt) and question.rhs == 2:  # how a test for contiguity skips a dimension
+        return False
     return isinstance(question, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) and all(
         sum(bool(factor.free_symbols) for factor in product.args) < 2 for product in question.atoms(sympy.Mul)
     )
 
 
 class SizeLog:
-    """Records each question about a symbolic size that the capture answers from the example."""
+    """Records each question about a symbolic size that the capture answers from the example.
 
-    def __init__(self) -> None:
+    With `general`, an operator that has a path for any sizes takes it, though the example's happen to be 1 or equal.
+    """
+
+    def __init__(self, general: bool) -> None:
+        self.general = general
+        self.pretended = False  # some operator was sent along that path
+        self.sliced: set[sympy.Basic] = set()  # the counts of the slices' elements
         self.facts: list[sympy.Basic] = []
         self.symbols: list[list[Any]] = []  # for each input, its sizes before any was found to be fixed
         self.identities: list[sympy.Basic] = []  # facts that held at every size tried
         self._inputs: dict[sympy.Symbol, torch.SymInt] = {}
         self._inside_operator = False
-        self._slicing = False
+        self._slicing = self._squeezing = False
         self._behind_shapes: list[sympy.Basic] = []  # facts that matter once Python asks for a shape
         self._behind_ranks: list[sympy.Basic] = []
 
     @contextlib.contextmanager
-    def inside_operator(self, slicing: bool) -> Iterator[None]:
+    def inside_operator(self, slicing: bool, squeezing: bool) -> Iterator[None]:
         """A slice's size depends on whether its bounds lie inside the tensor."""
-        before = self._inside_operator, self._slicing
-        self._inside_operator, self._slicing = True, slicing
+        before = self._inside_operator, self._slicing, self._squeezing
+        self._inside_operator, self._slicing, self._squeezing = True, slicing, squeezing
         try:
             yield
         finally:
-            self._inside_operator, self._slicing = before
+            self._inside_operator, self._slicing, self._squeezing = before
 
     def note_squeeze(self, sizes: Any) -> None:
         """The result's rank depends on whether these sizes are 1."""
         self._behind_ranks += [sympy.Ne(size.node._expr, 1) for size in sizes if isinstance(size, torch.SymInt)]
+
+    def note_slice(self, sizes: Any) -> None:
+        self.sliced.add(sympy.Mul(*(size.node._expr if isinstance(size, torch.SymInt) else size for size in sizes)))
 
     def note_rank_query(self) -> None:
         self.facts += self._behind_ranks
@@ -107,6 +119,11 @@ class SizeLog:
                 self._behind_shapes.append(question if node.hint else sympy.Not(question))
             if self._inside_operator and node.pytype is bool and _only_chooses_layout(question, node.hint):
                 return node.hint  # export would first try to prove it, which can take seconds
+            general_answer = kwargs.get("fallback_value")
+            may_pretend = self._inside_operator and self.general and not self._squeezing
+            if may_pretend and None not in (general_answer, node.hint) and node.expr.free_symbols:
+                self.pretended |= node.hint != general_answer
+                return general_answer
             answer = evaluate(node, *args, **kwargs)
             if not self._inside_operator:
                 is_condition = node.pytype is bool
@@ -131,6 +148,7 @@ class SizeRules:
     fixed: list[list[int]]  # for each input; -1 where any size will do
     margins: list[str]  # integer expressions over the inputs' sizes that must not be negative
     description: str
+    had_fixed_batch: bool  # in format version 1: an example of one, and a slice with one element for each sample
 
     def allows(self, shapes: dict[str, list[int]]) -> bool:
         """Only the margins are tested."""
@@ -197,14 +215,9 @@ def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tenso
         f"{name} of size [{', '.join('any' if size < 0 else str(size) for size in sizes)}]"
         for name, sizes in zip(inputs, fixed, strict=True)
     ]
-    readable = {symbol: sympy.Symbol(name) for symbol, name in names.items()}
-    with sympy.evaluate(False):
-        facts = [
-            f" {fact.rel_op} ".join(str(side.xreplace(readable)) for side in fact.args)
-            if fact.is_Relational
-            else str(fact.xreplace(readable))
-            for fact in conditions
-        ]
-    description = ", ".join(shapes) + (" where " + " and ".join(facts) if facts else "")
+    description = ", ".join(shapes) + in_words(list(conditions), names, values)
     checked = [*conditions.values(), *(_margins(fact, names) for fact in dict.fromkeys(log.identities))]
-    return SizeRules(fixed, [margin for margins in checked for margin in margins], description)
+    had_fixed_batch = any(
+        symbols[0] in log.sliced for symbols in log.symbols if symbols and values.get(symbols[0]) == 1
+    )
+    return SizeRules(fixed, [margin for margins in checked for margin in margins], description, had_fixed_batch)

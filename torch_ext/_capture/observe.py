@@ -1,6 +1,7 @@
 """Runs a copy of a model on the example to see how each submodule behaves."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from torch_ext._capture.copying import WEIGHT_HOOKS, independent_copy, user_hooks
 from torch_ext._capture.process import seeded
+from torch_ext._capture.work import layer_multiply_adds
 
 
 def cloned(structure: Any) -> Any:
@@ -48,6 +50,7 @@ class Observation:
     result: Any = None
     calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=dict)  # each module's first
     obstacles: dict[str, str] = field(default_factory=dict)  # why a module's behaviour cannot be in a graph
+    multiply_adds: dict[str, int] = field(default_factory=dict)  # of each layer, with its first call
 
 
 def run_example(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,11 +84,15 @@ def _observe(model: Module, call: Any, record_calls: bool, with_hooks: bool) -> 
 
         return record
 
+    def count(name: str, module: Module, args: tuple[Any, ...], result: Any) -> None:
+        seen.multiply_adds.setdefault(name, layer_multiply_adds(module, args, result))
+
     for name, module in modules.items():
         for table, key in [] if with_hooks else user_hooks(module):
             del table[key]
         if record_calls and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(recorder(name), with_kwargs=True)
+            module.register_forward_hook(partial(count, name))
     seen.result = run_example(probe, *call)
     for name, module in modules.items():
         after = _state(module)

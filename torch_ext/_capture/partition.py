@@ -14,24 +14,27 @@ from torch.nn import Module
 from torch_ext._capture.capture import Capture, capture
 from torch_ext._capture.copying import independent_copy, is_copyable
 from torch_ext._capture.errors import NotCapturable
-from torch_ext._capture.observe import agree, observe, run_example
+from torch_ext._capture.observe import agree, cloned, observe, run_example
 from torch_ext._capture.probes import probe
+from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import aliases, nodes, report
 from torch_ext._passes.isolate import WRITTEN, own
 from torch_ext._passes.pipeline import run_passes
 from torch_ext._runtime.build import graph_module
 from torch_ext._runtime.interface import Interface, with_slots
+from torch_ext._runtime.migration import multiplies_for_each_sample
 from torch_ext._runtime.modules import OptimizedPart, StructuredModule, keep_parts_from_torchscript
+from torch_ext._runtime.original import Original
 
 WORTH_A_GRAPH = (torch.nn.modules.conv._ConvNd, torch.nn.Linear, torch.nn.MaxPool2d)
 
 
-def check_model(model: Any, action: str) -> None:
+def check_model(model: Any, action: str, will_run: bool = True) -> None:
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise TypeError(f"{action}: the model is already TorchScript. Pass the eager model, and script the result.")
     if not isinstance(model, Module):
         raise TypeError(f"{action}: the model must be a torch.nn.Module, got {type(model).__name__}")
-    for name, module in model.named_modules():
+    for name, module in model.named_modules() if will_run else ():
         if module.training:
             raise ValueError(
                 f"{action}: {repr(name) if name else 'the model'} is in training mode. Call model.eval() first."
@@ -51,11 +54,13 @@ def _copies_that_matter(raw: fx.Graph, rewritten: fx.Graph) -> set[fx.Node]:
     return {node for node in raw.nodes if nodes.packet(node) in aliases.MAY_COPY and node.meta["origin"] in pinned}
 
 
-def rewrite(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any) -> Capture:
+def rewrite(
+    module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any, fix_batch: bool = False
+) -> Capture:
     interface = Interface(module, args, kwargs)
     interface.outputs = with_slots(expected)[0]
     given = interface.tensors(args, kwargs)
-    fixed: set[tuple[int, int]] = set()
+    fixed = {(index, 0) for index, x in enumerate(given) if fix_batch and x.shape[:1] == (1,)}
     while True:
         for raw in capture(module, interface, given, fixed):
             part = dataclasses.replace(raw, graph=nodes.copy_of(raw.graph))
@@ -73,11 +78,23 @@ def rewrite(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], expec
         fixed |= unsound
 
 
+def _may_refuse_a_size(part: Capture) -> bool:
+    """One fixed size of a float input is taken for its channels, which the model itself insists on."""
+    for sizes, (dtype, _) in zip(part.rules.fixed, part.interface.kinds, strict=True):
+        fixed = [dim for dim, size in enumerate(sizes) if size >= 0]
+        if len(fixed) > dtype.is_floating_point or 0 in fixed:
+            return True
+    return bool(part.rules.margins)
+
+
 @dataclass
 class Partition:
     model: Module  # a copy of the user's
+    keeps_original: bool
     parts: dict[str, Capture] = field(default_factory=dict)  # by path; "" is the whole model
+    example: Any = None  # if format version 1 may have made another graph of it, with a fixed batch
     notes: list[str] = field(default_factory=list)
+    eager_layers: report.Work = field(default_factory=report.Work)  # those that are in no part
 
     def assemble(
         self, build: Callable[[str, Capture], Module] = lambda _, part: graph_module(part), plain: bool = True
@@ -91,6 +108,16 @@ class Partition:
                 else StructuredModule(build("", part), part.interface)
             )
             self._copy_attributes(result)
+            has_options = len(part.interface.signature.parameters) > len(part.interface.names)
+            needs_original = self.keeps_original and (
+                has_options or _may_refuse_a_size(part) or self.example is not None
+            )
+            if has_options or needs_original:
+                vars(result)["_interface"] = part.interface
+            if needs_original:
+                original = Original(part.model, list(result.buffers()), self.example)
+                for module in result.modules():
+                    vars(module)["_original"] = original
         else:
             result = independent_copy(self.model)
             replacements = {
@@ -104,8 +131,11 @@ class Partition:
                     if child in replacements:
                         parent._modules[key] = replacements[child]
             keep_parts_from_torchscript(result)
-        lines = [line for name, part in self.parts.items() for line in report.describe(name, part.graph, part.accepts)]
-        vars(result)["report"] = "\n".join([*self.notes, *lines])
+        lines, work = list(self.notes), copy.deepcopy(self.eager_layers)
+        for name, part in self.parts.items():
+            lines += report.describe(name, part.graph, part.accepts, name)
+            work.add(report.work_of(part.graph))
+        vars(result).update(report="\n".join(lines), _report_headline=work.headline())
         return result
 
     def _copy_attributes(self, result: Module) -> None:
@@ -119,10 +149,20 @@ class Partition:
                 and is_copyable(value)
             ):
                 vars(result)[name] = copy.copy(value)
+        for name in ("device", "dtype"):  # often properties
+            if isinstance(value := getattr(self.model, name, None), torch.device | torch.dtype):
+                vars(result)[name] = value
+        public = (name for name in dir(self.model) if not name.startswith("_") and not hasattr(result, name))
+        vars(result)["_lost"] = frozenset(public)
 
 
-def partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Partition:
-    result = Partition(independent_copy(model))
+def partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_original: bool = False) -> Partition:
+    with showing_progress(type(model).__name__):
+        return _partition(model, args, kwargs, keeps_original)
+
+
+def _partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_original: bool) -> Partition:
+    result = Partition(independent_copy(model), keeps_original)
     seen = observe(model, args, kwargs, record_calls=False)
 
     def try_whole(name: str, module: Module, call: Any) -> bool:
@@ -132,9 +172,16 @@ def partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
                     raise NotCapturable(f"{repr(owner) if owner != name else 'it'} {obstacle}")
             # Export runs the module's Python, so it gets a copy that may be changed.
             spare = independent_copy(module)
-            part = rewrite(spare, call[0], call[1], run_example(spare, *call) if name else seen.result)
+            expected = run_example(spare, *call) if name else seen.result
+            part = rewrite(spare, call[0], call[1], expected)
+            if part.rules.had_fixed_batch and multiplies_for_each_sample(part.graph):
+                if name or not keeps_original:  # then nothing could rebuild it for an old state_dict
+                    part = rewrite(spare, call[0], call[1], expected, fix_batch=True)
+                else:
+                    result.example = cloned(call)
         except NotCapturable as error:
             result.notes.append(f"{name or 'The model'} stays in Python: {error}.")
+            result.eager_layers.add_layer(module, str(error), seen.multiply_adds.get(name, 0))
             return False
         if not name or any(map(nodes.is_ours, part.graph.nodes)):
             result.parts[name] = part
@@ -151,5 +198,5 @@ def partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         seen = observe(model, args, kwargs, record_calls=True)
         descend("", result.model)
         if not result.parts:
-            warnings.warn(f"torch_ext: nothing could be optimized. {result.notes[0]}", stacklevel=3)
+            warnings.warn(f"torch_ext: nothing could be optimized. {result.notes[0]}", stacklevel=4)
     return result

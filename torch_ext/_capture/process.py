@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch._dynamo.convert_frame import compile_lock  # Dynamo changes the same settings
 
+__all__ = ["compile_lock"]
+
 
 def _unlock_in_child() -> None:
     if not compile_lock._is_owned():  # type: ignore[attr-defined]

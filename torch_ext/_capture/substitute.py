@@ -1,12 +1,15 @@
 """Sees every torch function that a model calls during capture, and swaps some for ones that assume less."""
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from torch_ext._arguments import int_list
@@ -46,7 +49,9 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
 }
 # Their results alias nothing, so a relabelled copy can stand for them.
 RESIZERS = (F.pad, torch.conv1d, torch.conv2d, F.max_pool1d, F.max_pool2d, F.avg_pool2d)
+OURS = ("torch", "torch_ext")  # the packages that are no part of a model
 SLICERS = ("__getitem__", "split", "chunk", "tensor_split", "diagonal")
+SQUEEZERS = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
 SIZE_QUERIES = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
 SHAPE_QUERIES = (*SIZE_QUERIES, Tensor.dim, Tensor.__len__, F.interpolate, Tensor.ndim.__get__)  # type: ignore[attr-defined]
 
@@ -61,13 +66,33 @@ class _Size(torch.SymInt):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return torch.SymInt if package in ("torch", "torch_ext", "sympy", "copy", "abc") else int
+        return torch.SymInt if package in (*OURS, "sympy", "copy", "abc") else int
 
 
 def _as_sizes(result: Any) -> Any:
     if isinstance(result, torch.Size):
         return torch.Size([_as_sizes(size) for size in result])
     return _Size(result.node) if isinstance(result, torch.SymInt) else result
+
+
+def _len(value: Any) -> Any:
+    return value.size(0) if isinstance(value, FakeTensor) and value.dim() else len(value)
+
+
+@contextlib.contextmanager
+def symbolic_len(model: torch.nn.Module) -> Iterator[None]:
+    """Python's `len` makes a plain integer of a size. The files that define the model get one that does not."""
+    members = (each for module in model.modules() for each in (module.forward, *vars(module).values()))
+    functions = (inspect.unwrap(getattr(each, "__func__", each)) for each in members if inspect.isroutine(each))
+    spaces = {id(each.__globals__): each.__globals__ for each in functions if inspect.isfunction(each)}.values()
+    theirs = [names for names in spaces if "len" not in names and names.get("__name__", "").split(".")[0] not in OURS]
+    for names in theirs:
+        names["len"] = _len
+    try:
+        yield
+    finally:
+        for names in theirs:
+            del names["len"]
 
 
 class Substitution(TorchFunctionMode):
@@ -81,18 +106,20 @@ class Substitution(TorchFunctionMode):
             self.log.note_shape_query()
         elif func in (Tensor.__getitem__, Tensor.__setitem__) and _counts_from_the_end(args[1]):
             self.log.note_rank_query()
-        elif func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
+        elif func in SQUEEZERS:
             values: list[Any] = [*args, *kwargs.values()]
             source, dims = values[0], values[1:]
             chosen = [dim for value in dims for dim in int_list(value)] if dims else range(source.dim())
             self.log.note_squeeze([source.size(dim) for dim in chosen if source.dim()])
-        with self.log.inside_operator(slicing=getattr(func, "__name__", "") in SLICERS):
+        with self.log.inside_operator(slicing=getattr(func, "__name__", "") in SLICERS, squeezing=func in SQUEEZERS):
             is_swapped = func in SUBSTITUTES and not torch.is_autocast_enabled("cpu")
             result = SUBSTITUTES[func](*args, **kwargs) if is_swapped else None
             result = func(*args, **kwargs) if result is None else result
             if isinstance(result, Tensor):
                 result = self._with_short_sizes(result) if func in RESIZERS else result
                 self.log.check_affordable(result.shape)
+                if func is Tensor.__getitem__:
+                    self.log.note_slice(result.shape)
             return _as_sizes(result) if func in SIZE_QUERIES else result
 
     def _with_short_sizes(self, tensor: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def _variables(graph: fx.Graph, written: list[list[fx.Node]]) -> set[fx.Node]:
 
 def _merged_inputs(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:
     """The caller may pass one tensor twice, so a write to any input is a write to all."""
-    given = [group for group in groups if any(node.op == "placeholder" for node in group)]
+    given = [group for group in groups if any(node.op == "placeholder" and nodes.dtype(node) for node in group)]
     if not any(map(aliases.writers, given)):
         return groups
     return [sorted(node for group in given for node in group), *(group for group in groups if group not in given)]

@@ -8,6 +8,7 @@
   "learned"         a constant that is in the model's `state_dict`, or is computed from one that is
   "literals"        those of its constants that are not
   "memory"          what `aliases.note_memory` saw when PyTorch ran the node
+  "multiply_adds"   in its products, and "elements" in its result, at the captured sizes
   "pinned"          no pass may change, move or look through the node
   "left"            why a pass left the node to PyTorch
 """

@@ -30,6 +30,8 @@ TEMPLATES: dict[Any, str] = {
     torch.sym_float: "{} * 1.0",
     torch.sym_max: "max({}, {})",
     torch.sym_min: "min({}, {})",
+    torch.sym_sum: "sum({})",
+    torch.sym_ite: "{1} if {0} else {2}",
     torch.sym_not: "not {}",
     torch._sym_sqrt: "{} ** 0.5",  # type: ignore[attr-defined]
     math.floor: "math.floor({})",

@@ -57,12 +57,23 @@ def _collect(name: str, expected: Any, given: Any, tensors: dict[int, Tensor]) -
     elif isinstance(expected, dict) and isinstance(given, dict) and list(expected) == list(given):
         for key in expected:
             _collect(f"{name}[{key!r}]", expected[key], given[key], tensors)
-    elif type(expected) is not type(given) or expected != given:
+    elif expected is not given and (type(expected) is not type(given) or expected != given):
         shown, wanted = (re.sub(r"Slot\(index=\d+\)", "a tensor", repr(value)) for value in (_outline(given), expected))
         raise ArgumentMismatch(
             f"torch_ext: argument '{name}' is {shown}, but was {wanted} in the example. Only tensors may change "
-            "between calls; optimize the model again for this value."
+            "between calls; optimize the model again for this value, or with inplace=True."
         )
+
+
+def _storable(default: Any) -> Any:
+    is_plain = default is inspect.Parameter.empty or all(
+        isinstance(leaf, PLAIN) for leaf in pytree.tree_leaves(default)
+    )
+    return default if is_plain else ...
+
+
+def _holds(value: Any, kind: type) -> bool:
+    return any(isinstance(leaf, kind) for leaf in pytree.tree_leaves(value))
 
 
 def _outline(value: Any) -> Any:
@@ -71,9 +82,11 @@ def _outline(value: Any) -> Any:
 
 class Interface:
     def __init__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Annotations need not pickle, and a graph has no use for them.
+        # Annotations and other defaults need not pickle, and a graph has no use for them.
         parameters = inspect.signature(module.forward).parameters.values()
-        self.signature = inspect.Signature([p.replace(annotation=inspect.Parameter.empty) for p in parameters])
+        self.signature = inspect.Signature(
+            [p.replace(annotation=p.empty, default=_storable(p.default)) for p in parameters]
+        )
         self.arguments, tensors = with_slots(dict(self.signature.bind(*args, **kwargs).arguments))
         if not tensors:
             raise NotCapturable("it takes no tensor")
@@ -82,6 +95,7 @@ class Interface:
             if isinstance(value, Slot) and not keyword.iskeyword(name) and name not in ("torch", "math"):
                 self.names[value.index] = name
         self.orders = orders_of(tensors)  # of the example; pickles of format version 1 lack it
+        self.kinds = [(tensor.dtype, tensor.dim()) for tensor in tensors]  # likewise
         self.outputs: Any = None  # with Slots; known once the module has run
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -95,6 +109,31 @@ class Interface:
                 expected, value = (dict(sorted(named.get(name, {}).items())) for named in (self.arguments, given))
             _collect(name, expected, value, found)
         return [found[index] for index in range(len(found))]
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor] | None]:
+        """The arguments that hold no tensor, and the tensors, or None if the example had those elsewhere."""
+        given, expected = (
+            self._by_name(each) for each in (self.signature.bind(*args, **kwargs).arguments, self.arguments)
+        )
+        found: dict[int, Tensor] = {}
+        others = {name: value for name, value in given.items() if not _holds(value, Tensor)}
+        try:
+            for name in {*given, *expected} - others.keys():
+                if name in given or _holds(expected[name], Slot):
+                    _collect(name, expected.get(name), given.get(name), found)
+        except ArgumentMismatch:
+            return others, None
+        return others, [found[index] for index in range(len(found))] if len(found) == len(self.names) else None
+
+    def _by_name(self, arguments: Any) -> dict[str, Any]:
+        named = dict(arguments)
+        for name, parameter in self.signature.parameters.items():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                named.update(named.pop(name, {}))
+        return named
+
+    def differs_in_size_alone(self, tensors: list[Tensor]) -> bool:
+        return [(tensor.dtype, tensor.dim()) for tensor in tensors] == self.kinds
 
     def call(self, module: torch.nn.Module, tensors: Any) -> Any:
         bound = inspect.BoundArguments(self.signature, filled(self.arguments, tensors))

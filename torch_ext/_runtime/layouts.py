@@ -9,7 +9,8 @@ from torch.utils import _pytree as pytree
 Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
 
-def _known(size: Any) -> int:
+def known_size(size: Any) -> int:
+    """What a size was in the example."""
     return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
 
 
@@ -17,12 +18,12 @@ def memory_order(tensor: Tensor) -> Order:
     dims = tuple(range(tensor.dim()))
     if tensor.layout != torch.strided:
         return dims
-    strides = {dim: _known(tensor.stride()[dim]) for dim in dims if _known(tensor.shape[dim]) > 1}
+    strides = {dim: known_size(tensor.stride()[dim]) for dim in dims if known_size(tensor.shape[dim]) > 1}
     for order in (dims, (0, *dims[2:], 1)):  # a dimension of size 1 fits anywhere
         steps = [strides[dim] for dim in order if dim in strides]
         if 0 in steps or steps == sorted(steps, reverse=True):
             return order
-    return tuple(sorted(dims, key=lambda dim: (-_known(tensor.stride()[dim]), dim not in strides)))
+    return tuple(sorted(dims, key=lambda dim: (-known_size(tensor.stride()[dim]), dim not in strides)))
 
 
 def storages(value: Any) -> set[int]:

@@ -6,20 +6,26 @@ import hashlib
 import linecache
 import math
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from torch_ext._capture.errors import first_line
 from torch_ext._packing import KeepsPackedWeights
 from torch_ext._runtime.format import FORMAT_VERSION, check_version
 from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
 from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of
 from torch_ext._runtime.migration import rename_version_1
+from torch_ext._runtime.whole import WholeModel
+
+MOST_CAUSES = 4  # that a part remembers, since each names a size
 
 
-class OptimizedModule(KeepsPackedWeights):
+class OptimizedModule(KeepsPackedWeights, WholeModel):
     """Runs generated source over buffers that hold plain weights."""
 
     _sources: tuple[str, str]  # of `forward`, and of `_function`
@@ -32,13 +38,27 @@ class OptimizedModule(KeepsPackedWeights):
         members = {"forward": function_from(method), "_function": staticmethod(function_from(function))}
         return type("OptimizedModule", (cls,), {**members, "_sources": (method, function)})().eval()
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__
+        if "_interface" not in self.__dict__:
+            return call(*args, **kwargs)
+        if kwargs or len(args) != len(
+            self._interface.names
+        ):  # `forward` takes only the tensors, for TorchScript's sake
+            return self._at_any_size(lambda *_, **__: call(*self._tensors(args, kwargs)), args, kwargs)
+        return self._at_any_size(call, args, kwargs)
+
     def train(self, mode: bool = True) -> "OptimizedModule":
         return super().train(False)  # batch norm is folded, and dropout is gone
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         check_version(metadata.get("version", 1), "state_dict")
-        if metadata.get("version", 1) == 1:
-            rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
+        fits = {key.removeprefix(prefix) for key in state if key.startswith(prefix)} == self._buffers.keys()
+        if not fits and metadata.get("version", 1) == 1:
+            fits = rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
+        older = None if fits or self._original is None else self._original.with_a_fixed_batch()
+        if older is not None and rename_version_1(state, prefix, older._buffers, older._literals):
+            self.__class__, self._buffers, self._literals = type(older), older._buffers, older._literals
         super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
 
     def _run(self, *inputs: Any) -> Any:
@@ -73,7 +93,7 @@ def module_from_source(version: int, *sources: str) -> OptimizedModule:
     return OptimizedModule.from_source(*sources)
 
 
-class StructuredModule(torch.nn.Module):
+class StructuredModule(WholeModel):
     """Gives a graph over tensors the model's own arguments and output classes. TorchScript gets the graph alone."""
 
     def __init__(self, graph: torch.nn.Module, interface: Interface) -> None:
@@ -81,7 +101,10 @@ class StructuredModule(torch.nn.Module):
         self.graph, self._interface, self.training = graph, interface, False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.graph(*self._interface.tensors(args, kwargs))
+        return self._at_any_size(self._run, args, kwargs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.graph(*self._tensors(args, kwargs))
         return filled(
             self._interface.outputs, [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         )
@@ -105,8 +128,10 @@ class OptimizedPart(torch.nn.Module):
         try:
             if not self.training:
                 return self._in_layouts_of_original(args, kwargs)
-        except (ArgumentMismatch, NotImplementedError):  # the second is how a graph's checks refuse an input
-            pass
+        except (ArgumentMismatch, NotImplementedError) as error:  # the second is how a graph's checks refuse an input
+            causes = vars(self).setdefault("_fallbacks", Counter())
+            cause = first_line(error).removeprefix("torch_ext: ").partition(". ")[0]
+            causes[cause if cause in causes or len(causes) < MOST_CAUSES else "for other such reasons"] += 1
         return self.original(*args, **kwargs)
 
     def _in_layouts_of_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,8 +158,9 @@ class OptimizedPart(torch.nn.Module):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that the model's own `isinstance` tests go the way that they did."""
-        return type(self.original)
+        """So that the model's own `isinstance` tests go the way that they did. Export derives a class from it."""
+        is_export = sys._getframe(1).f_globals.get("__name__") == "torch.fx.experimental.proxy_tensor"
+        return type(self) if is_export else type(self.original)
 
     def __reduce__(self) -> Any:
         return OptimizedPart, (self.optimized, self.original), self.__dict__

@@ -1,9 +1,10 @@
-"""Tells when the tensors that a graph took as constants have changed."""
+"""The tensors that graphs take as constants: tells when they have changed, and keeps equal ones once."""
 
 import weakref
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from torch_ext._library import ops
@@ -29,3 +30,15 @@ class Watch:
         for watch in list(cls._all):
             if changed is None or not changed.isdisjoint(watch._storages):
                 watch._fingerprint = None
+
+
+_folded: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
+
+
+def interned(folded: Tensor) -> Tensor:
+    """An equal tensor that another graph holds, or else this one. A model's graphs thus share their packed weights."""
+    if folded.dtype != torch.float32 or folded.layout != torch.strided or folded.dim() < 2:
+        return folded
+    bits = folded.view(torch.int32)
+    known = _folded.setdefault((folded.shape, folded.stride(), int(bits.sum(dtype=torch.int32))), folded)
+    return known if known is folded or torch.equal(known.view(torch.int32), bits) else folded

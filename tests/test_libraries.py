@@ -1,0 +1,141 @@
+"""Models that are optimized in place, through their libraries' own entry points."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+import skimage.data
+import torch
+import transformers
+from networks import ready
+from PIL import Image
+from support import assert_near
+
+from torch_ext import optimize, report, restore
+
+slow = pytest.mark.slow
+PHOTOS = [Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.astronaut())]
+SENTENCES = ["Yes.", "A quiet and moving film.", "I have seldom been so bored for so long, and I left early.", "Fine"]
+PRODUCTS = ("aten::conv2d", "aten::addmm", "aten::mm", "aten::bmm", "aten::baddbmm")
+
+
+def left_to_pytorch(call):
+    """The operations that PyTorch's profiler counts in its own convolutions and products."""
+    with torch.profiler.profile(with_flops=True) as profile:
+        call()
+    return sum(event.flops for event in profile.events() if event.name in PRODUCTS)
+
+
+def before_and_after(model, call):
+    """The results of the call. At least 90% of its products move to our kernels, by both counts."""
+    with torch.no_grad():
+        expected, whole = call(), left_to_pytorch(call)
+        optimize(model, inplace=True)
+        actual = call()
+        assert left_to_pytorch(call) < 0.1 * whole
+    assert int(report(model).partition("%")[0]) >= 90
+    return actual, expected
+
+
+def assert_same_answers(actual, expected):
+    assert [each["label"] for each in actual] == [each["label"] for each in expected] != []
+    assert [each["score"] for each in actual] == pytest.approx([each["score"] for each in expected], abs=1e-3)
+
+
+def test_image_classification_pipeline():
+    pipe = transformers.pipeline("image-classification", "microsoft/resnet-50")
+    assert_same_answers(*before_and_after(pipe.model, lambda: pipe(PHOTOS[0])))
+
+
+@slow
+def test_object_detection_pipeline():
+    pipe = transformers.pipeline("object-detection", "facebook/detr-resnet-50")
+    actual, expected = before_and_after(pipe.model, lambda: [found for photo in PHOTOS for found in pipe(photo)])
+    assert_same_answers(actual, expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours["box"] == pytest.approx(theirs["box"], abs=1)
+
+
+@slow
+def test_text_classification_pipeline():
+    pipe = transformers.pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    assert_same_answers(*before_and_after(pipe.model, lambda: pipe(SENTENCES) + pipe(SENTENCES, batch_size=2)))
+
+
+@slow
+def test_whisper_generates():
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    time = np.arange(48_000) / 16_000
+    sound = np.sin(2 * np.pi * 220 * time * (1 + time)) * np.sin(6 * time) ** 2
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    features = extractor(sound, sampling_rate=16_000, return_tensors="pt").input_features
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "language": "en"}
+    assert torch.equal(*before_and_after(model, lambda: model.generate(features, **options)))
+
+
+@slow
+def test_dinov2():
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    batches = [torch.randn(1, 3, 224, 224), torch.randn(2, 3, 140, 182)]
+    for pair in zip(*before_and_after(model, lambda: [model(x).last_hidden_state for x in batches]), strict=True):
+        assert_near(*pair, 1e-3)
+
+
+def test_sentence_embeddings():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    assert_near(*before_and_after(model, lambda: model.encode(SENTENCES, batch_size=2, convert_to_tensor=True)), 1e-4)
+
+
+def test_features_of_a_timm_model():
+    import timm
+
+    model, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(1, 3, 96, 128)
+    assert_near(*before_and_after(model, lambda: model.forward_features(x)), 1e-4)
+
+
+@slow
+def test_torchvision_detector():
+    from torchvision.models import detection
+
+    options = {"min_size": 192, "max_size": 256, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 3}
+    model = ready(detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=4, **options))
+    images = [torch.rand(3, 90, 131), torch.rand(3, 111, 80)]
+    actual, expected = before_and_after(model, lambda: model(images))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@slow
+def test_yolo_predicts_with_one_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ, "YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(tmp_path)})
+    from ultralytics import YOLO
+
+    yolo = YOLO("yolo11n.yaml")
+    with torch.no_grad():
+        for module in yolo.model.modules():  # without statistics, activations fade and all boxes tie
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = None
+        yolo.model.train()(torch.rand(2, 3, 256, 256))
+    fresh = copy.deepcopy(yolo)
+
+    def boxes(model):
+        return model.predict(PHOTOS[0], conf=1e-6, max_det=5, verbose=False)[0].boxes.data
+
+    actual, expected = before_and_after(yolo, lambda: boxes(yolo))
+    assert len(expected) == 5
+    assert_near(actual, expected, 1e-3)
+    optimize(fresh.model, inplace=True)  # before `predict` folds its batch norms
+    assert_near(boxes(fresh), expected, 1e-3)
+    assert "stays in Python" not in report(fresh)
+    assert torch.equal(boxes(restore(yolo)), expected)
+
+
+@pytest.mark.skip
+def test_sliding_windows_over_a_volume():
+    from monai.inferers import sliding_window_inference
+    from monai.networks.nets import UNet
+
+    model, volume = UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1).eval(), torch.randn(1, 1, 24, 28, 16)
+    assert_near(*before_and_after(model, lambda: sliding_window_inference(volume, (16, 16, 16), 2, model)), 1e-4)

@@ -1,0 +1,49 @@
+"""What has happened in the calls of a model that is optimized in place."""
+
+import warnings
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+
+from torch_ext._passes.report import Work
+
+
+@dataclass
+class GraphRecord:
+    lines: list[str]
+    work: Work
+    calls: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.modules: weakref.WeakSet[Module] = weakref.WeakSet()  # those that have since left the model too
+        self.graphs: list[GraphRecord] = []
+        self.in_python: dict[str, str] = {}  # the modules that are no graph, though their submodules may be, and why
+        self.eager_layers = Work()
+        self.fallbacks: Counter[str] = Counter()
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> Any:
+        return Ledger, ()  # a copy of the model starts afresh
+
+    def warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"torch_ext: {message}: {cause}. See torch_ext.report(model).", stacklevel=2)
+
+    def headline(self) -> str:
+        total = Work()
+        total.add(self.eager_layers)
+        for graph in self.graphs:
+            total.add(graph.work, graph.calls)
+        if not self.graphs and not self.fallbacks:
+            return "Nothing runs on torch_ext yet: the first call captures.\nCostliest in PyTorch: not yet known."
+        return total.headline()
+
+    def details(self) -> str:
+        notes = [f"{name or 'The model'} stays in Python: {cause}." for name, cause in self.in_python.items()]
+        return "\n".join([*notes, *(line for graph in self.graphs for line in graph.lines)])

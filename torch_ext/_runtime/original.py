@@ -1,0 +1,88 @@
+"""The model behind a whole graph. It serves the sizes that the graph must refuse, and judges other keywords.
+
+It shares the weights that were not folded. No saved file holds it, and it retires once the graph's weights change.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_ext._runtime.weights import Watch
+
+
+class _Recorder(TorchDispatchMode):
+    """Lists each operator with its arguments, numbering tensors as they turn up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+        self._numbers: dict[Tensor, int] = {}
+
+    def note(self, what: Any, values: Any) -> None:
+        leaves, structure = pytree.tree_flatten(values)
+        numbered = [
+            (self._numbers.setdefault(leaf, len(self._numbers)),) if isinstance(leaf, Tensor) else repr(leaf)
+            for leaf in leaves
+        ]
+        self.calls.append((what, structure, numbered))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.note(func, (args, kwargs, result, result.tolist() if func is torch.ops.aten.lift_fresh.default else None))
+        return result
+
+
+class Original:
+    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], example: Any) -> None:
+        self._model, self._buffers, self._watch, self._example = model, buffers, Watch(buffers), example
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Original | None":
+        from torch_ext._capture.copying import independent_copy
+
+        if not self._watch.holds(self._buffers):
+            return None
+        return Original(independent_copy(self._model), copy.deepcopy(self._buffers, memo), self._example)
+
+    def stands_for(self, buffers: list[Tensor]) -> bool:
+        return self._watch.holds(buffers)
+
+    def with_a_fixed_batch(self) -> Any:
+        """The graph that format version 1 may have made, if that held other constants than today's."""
+        from torch_ext._capture.copying import independent_copy
+        from torch_ext._capture.observe import run_example
+        from torch_ext._capture.partition import rewrite
+        from torch_ext._capture.process import our_turn
+        from torch_ext._runtime.build import graph_module
+
+        if self._example is None:
+            return None
+        with our_turn():
+            model, (args, kwargs) = independent_copy(self._model), self._example
+            return graph_module(rewrite(model, args, kwargs, run_example(model, args, kwargs), fix_batch=True))
+
+    @torch.no_grad()
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        from torch_ext._runtime.in_place import accelerate
+
+        accelerate(self._model)
+        return self._model(*args, **kwargs)
+
+    @torch.no_grad()
+    def runs_alike(self, *calls: Any) -> bool:
+        """True if each of these functions of the model makes it run the same operators on the same tensors."""
+        from torch_ext._capture.copying import independent_copy
+        from torch_ext._capture.process import seeded
+
+        model, traces = independent_copy(self._model), []
+        for call in calls:
+            with seeded(), _Recorder() as recorder:
+                recorder.note("result", call(model))
+            traces.append(recorder.calls)
+        return all(trace == traces[0] for trace in traces)

@@ -1,0 +1,67 @@
+"""What the result of `optimize` does beside running its graph, where that graph is the whole model."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_ext._runtime.interface import PLAIN, ArgumentMismatch, Interface
+from torch_ext._runtime.original import Original
+
+OTHER_SIZE = "a size that the first graph cannot take, and that was captured anew"
+
+
+class WholeModel(torch.nn.Module):
+    """Pickles of format version 1 lack these attributes, and so do the graphs of parts."""
+
+    __jit_ignored_attributes__ = ("_interface", "_original", "_lost", "_idle_arguments", "_fallbacks")
+    _interface: Interface
+    _original: Original | None = None
+    _lost = frozenset[str]()  # the model's methods and submodules
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._lost:
+            raise AttributeError(
+                f"torch_ext: the copy that optimize or quantize returns has only forward, and no '{name}'. "
+                "To keep the model's methods and submodules, use torch_ext.optimize(model, inplace=True)."
+            )
+        return super().__getattr__(name)
+
+    def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Of a call. Its other arguments must be the example's, or be shown to change nothing."""
+        interface = self._interface
+        try:
+            return interface.tensors(args, kwargs)
+        except ArgumentMismatch:
+            others, tensors = interface.split(args, kwargs)
+            if tensors is None or not all(isinstance(leaf, PLAIN) for leaf in pytree.tree_leaves(others)):
+                raise
+            idle = vars(self).setdefault("_idle_arguments", set())
+            if repr(others) not in idle:
+                calls = (lambda model: model(*args, **kwargs), lambda model: interface.call(model, tensors))
+                if self._original is None or not self._original.runs_alike(*calls):
+                    raise
+                idle.add(repr(others))
+            return tensors
+
+    def _at_any_size(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except NotImplementedError as refusal:
+            is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+            if (
+                self._original is None
+                or is_traced
+                or not self._interface.differs_in_size_alone(self._tensors(args, kwargs))
+            ):
+                raise
+            if not self._original.stands_for(list(self.buffers())):
+                raise
+            try:
+                result = self._original(args, kwargs)
+            except Exception as error:  # the model's own errors can be of any type
+                raise refusal from error
+            vars(self).setdefault("_fallbacks", Counter())[OTHER_SIZE] += 1
+            return result

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import float_conv, int8_conv, matmul, networks, pooling, report, three_body
+from benchmarks import float_conv, int8_conv, libraries, matmul, networks, pooling, report, row_layers, three_body
 from benchmarks.timing import OURS, Row, machine_limits, medians
 from torch_ext._library import native
 
@@ -22,6 +22,7 @@ OPERATOR_SUITES = {
     "pool": pooling.rows,
     "bmm": matmul.rows,
     "int8": int8_conv.rows,
+    "layers": row_layers.rows,
     "three-body": three_body.rows,
 }
 
@@ -53,7 +54,9 @@ def measure(row: Row, rounds: int, limits: dict[str, float]) -> report.Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks, libraries"
+    )
     parser.add_argument("--filter", default="", help="keeps the rows whose group and name match this pattern")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
@@ -62,7 +65,12 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/results"), help="gets .json and .png")
     options = parser.parse_args()
-    suites = {**OPERATOR_SUITES, "sweep": float_conv.sweep, "networks": partial(networks.rows, not options.no_inductor)}
+    suites = {
+        **OPERATOR_SUITES,
+        "sweep": lambda: [*float_conv.sweep(), *row_layers.sweep()],
+        "networks": partial(networks.rows, not options.no_inductor),
+        "libraries": libraries.rows,
+    }
     if unknown := set(options.suites) - set(suites):
         parser.error(f"no such suite: {', '.join(unknown)}")
     rows = [row for name in options.suites or OPERATOR_SUITES for row in suites[name]()]

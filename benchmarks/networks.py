@@ -1,3 +1,4 @@
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,8 +14,13 @@ KINDS = {
     "3x3 layers": (["resnet18", "vgg11_bn_features", "inception_v3"], 1.7),
     "1x1 layers": (["resnet50", "resnext50_32x4d", "convnext_tiny"], 1.3),
     "mobile": (["mobilenet_v2", "mobilenet_v3_large", "mobilenet_v3_small", "mnasnet1_0", "shufflenet_v2_x1_0"], 1.35),
+    "dense prediction": (
+        ["unet", "yolo11n", "deeplabv3_mobilenet", "unet_3d", "vae_decoder", "upscaler", "vocoder", "crnn"],
+        1.7,
+    ),
+    "attention": (["dinov2_small", "vit_b_16", "whisper_encoder", "minilm", "swin_t"], 1.15),
     "others": (
-        ["unet", "alexnet", "densenet121", "efficientnet_b0", "googlenet", "regnet_y_400mf", "squeezenet1_1"],
+        ["alexnet", "densenet121", "efficientnet_b0", "googlenet", "regnet_y_400mf", "squeezenet1_1"],
         None,
     ),
 }
@@ -42,8 +48,7 @@ def _working(
 def _model_and_input(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
     if name in accuracy.MODELS:  # trained layers leave more zeros than random ones
         return accuracy.pretrained(name), accuracy.crops(accuracy.TEST_PHOTOS, 2)[0][:batch].contiguous()
-    model, size = models.build(name), models.input_size(name)
-    return model, torch.randn(batch, 3, size, size)
+    return models.build(name), models.example(name, batch)
 
 
 def _errors(calls: dict[str, Callable[[], torch.Tensor]], expected: torch.Tensor) -> dict[str, float]:
@@ -58,7 +63,10 @@ def _note(failed: str, errors: dict[str, float]) -> str:
 
 def contest(name: str, batch: int, int8: bool, with_inductor: bool) -> Contest:
     model, x = _model_and_input(name, batch)
-    fast, expected = partial(torch_ext.optimize(model, (x,)), x), model(x)
+    expected, optimized = model(x), torch_ext.optimize(model, (x,))
+    if not optimized.report.startswith("The model runs as one graph"):  # it keeps state, and in place is one graph
+        optimized = torch_ext.optimize(copy.deepcopy(model), (x,), inplace=True)
+    fast = partial(optimized, x)
     check_close(fast(), expected, 1e-3)
     if not int8:
         makers = {

@@ -3,12 +3,13 @@
 Each takes a `random.Random`, and `place`, which puts a tensor's values where the operator will read them.
 """
 
+import layer_cases
 import torch
 import torch.nn.functional as F
 from support import (
     TOLERANCE,
-    assert_near,
     assert_same,
+    assert_sum_near,
     ops,
     random_bytes,
     random_conv,
@@ -16,6 +17,8 @@ from support import (
     reference_conv_int8,
     reference_three_body,
     scrambled,
+    sprinkle,
+    unit_filter,
 )
 
 FLOATS = [torch.float32, torch.float32, torch.float64]
@@ -31,24 +34,11 @@ ACTIVATIONS = {
     ("silu", 0.0, 0.0): F.silu,
     ("gelu", 0.0, 0.0): F.gelu,
     ("gelu_tanh", 0.0, 0.0): lambda y: F.gelu(y, approximate="tanh"),
+    ("quick_gelu", 1.702, 0.0): lambda y: y * torch.sigmoid(1.702 * y),
+    ("tanh", 0.0, 0.0): torch.tanh,
+    ("mish", 0.0, 0.0): F.mish,
+    ("elu", 0.5, 0.0): lambda y: F.elu(y, 0.5),
 }
-
-
-def assert_sum_near(actual, reference):
-    """For sums of unit size. A result of a few elements can cancel by chance, so 1 is the least scale."""
-    one = torch.ones(1)
-    assert actual.shape == reference.shape
-    assert_near(torch.cat([actual.flatten(), one.to(actual.dtype)]), torch.cat([reference.flatten(), one.double()]))
-
-
-def sprinkle(rng, x):
-    if x.numel() and rng.random() < 0.15:
-        x.view(-1)[rng.randrange(x.numel())] = rng.choice([float("nan"), float("inf"), -float("inf")])
-    return x
-
-
-def unit_filter(shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype) / torch.Size(shape[1:]).numel() ** 0.5
 
 
 def conv2d(rng, place=scrambled, **shape):
@@ -331,4 +321,5 @@ CONVOLUTIONS = [conv2d, fused_conv2d, conv_int8, qconv, quantized_conv2d]
 ALL = [
     *(*CONVOLUTIONS, sparse_conv2d, conv2d_pair, conv2d_concat, conv_transpose2d, linear, compensation),
     *(quantized_linear, elementwise, interleave, max_pool, average_pool, matmul, three_body),
+    *layer_cases.ALL,
 ]

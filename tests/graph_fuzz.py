@@ -37,6 +37,10 @@ LAYERS = [
     "nn.Identity()",
     "nn.ReLU(inplace=True)",
     "nn.Hardswish(inplace=True)",
+    "nn.Conv2d({c}, 4, 3, padding=1, padding_mode='reflect')",
+    "nn.ConvTranspose2d({c}, {c}, 2, 1, groups={c}, dilation=2)",
+    "nn.Conv3d({c}, 4, 3, padding=1)",
+    *("nn.LayerNorm({last}, 0.1)", "nn.GroupNorm(1, {c}, 0.1)", "nn.PReLU({c})", "nn.Upsample(scale_factor=2)"),
 ]
 ARITHMETIC = [
     *("{a} + {b}", "{a} + {b}", "{a} * {b}", "{a} - {b}", "torch.add({a}, {b}, alpha=2)", "{a} * {a}.sigmoid()"),
@@ -53,6 +57,7 @@ ARITHMETIC = [
     *("{a}.clamp(min={b})", "{a}.clamp_min(self.row[0])", "torch.cat([{a}, {b}], 1)", "torch.cat([{a}], 1)"),
     *("{a}.mean((2, 3))", "{a}.mean((-1, -2), keepdim=True)", "{a}.sum(1)", "{a}.max(1)[0]", "{a} @ {b}.mT"),
     *("F.pad({a}, (1, 0, 0, 1))", "F.pad({a}, (1, 1))", "{a}.clone()", "{a}.softmax(1)", "torch.zeros_like({a})"),
+    *("{a}.tanh()", "F.scaled_dot_product_attention({a}, {b}, {b})", "({a} @ {b}.mT / 4).softmax(-1) @ {b}"),
     "F.conv2d({a}, {b}[:1, :, :1, :1])",
 ]
 VIEWS = [

@@ -145,3 +145,20 @@ def reference_three_body(x, row_ptr, neighbors):
         forces[i] += fi.sum()
         forces.index_add_(0, j, fj).index_add_(0, k, -fi - fj)
     return forces
+
+
+def assert_sum_near(actual, reference):
+    """For sums of unit size. A result of a few elements can cancel by chance, so 1 is the least scale."""
+    one = torch.ones(1)
+    assert actual.shape == reference.shape
+    assert_near(torch.cat([actual.flatten(), one.to(actual.dtype)]), torch.cat([reference.flatten(), one.double()]))
+
+
+def sprinkle(rng, x):
+    if x.numel() and rng.random() < 0.15:
+        x.view(-1)[rng.randrange(x.numel())] = rng.choice([float("nan"), float("inf"), -float("inf")])
+    return x
+
+
+def unit_filter(shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype) / torch.Size(shape[1:]).numel() ** 0.5

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,30 +12,33 @@ import torch
 import transformers
 from networks import ready
 from PIL import Image
-from support import assert_near
+from support import ROOT, assert_near
 
-from torch_ext import optimize, report, restore
+from torch_ext import optimize, report
 
 slow = pytest.mark.slow
 PHOTOS = [Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.astronaut())]
 SENTENCES = ["Yes.", "A quiet and moving film.", "I have seldom been so bored for so long, and I left early.", "Fine"]
+UNCOUNTED = ("aten::conv3d", "aten::conv1d", "aten::scaled_dot_product_attention")  # so none may be left
 PRODUCTS = ("aten::conv2d", "aten::addmm", "aten::mm", "aten::bmm", "aten::baddbmm")
 
 
 def left_to_pytorch(call):
-    """The operations that PyTorch's profiler counts in its own convolutions and products."""
+    """The operations that PyTorch's profiler counts in its own products, and whether it ran any that it cannot count."""
     with torch.profiler.profile(with_flops=True) as profile:
         call()
-    return sum(event.flops for event in profile.events() if event.name in PRODUCTS)
+    uncounted = any(event.name in UNCOUNTED for event in profile.events())
+    return sum(event.flops for event in profile.events() if event.name in PRODUCTS), uncounted
 
 
-def before_and_after(model, call):
+def before_and_after(model, call, plain_call=None):
     """The results of the call. At least 90% of its products move to our kernels, by both counts."""
     with torch.no_grad():
-        expected, whole = call(), left_to_pytorch(call)
+        expected, (whole, _) = (plain_call or call)(), left_to_pytorch(plain_call or call)
         optimize(model, inplace=True)
         actual = call()
-        assert left_to_pytorch(call) < 0.1 * whole
+        left, uncounted = left_to_pytorch(call)
+    assert left <= 0.1 * whole and not uncounted
     assert int(report(model).partition("%")[0]) >= 90
     return actual, expected
 
@@ -118,24 +123,26 @@ def test_yolo_predicts_with_one_graph(tmp_path, monkeypatch):
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = None
         yolo.model.train()(torch.rand(2, 3, 256, 256))
-    fresh = copy.deepcopy(yolo)
+    plain = copy.deepcopy(yolo)  # `predict` keeps a copy of the network, made on its first call
 
     def boxes(model):
         return model.predict(PHOTOS[0], conf=1e-6, max_det=5, verbose=False)[0].boxes.data
 
-    actual, expected = before_and_after(yolo, lambda: boxes(yolo))
+    actual, expected = before_and_after(yolo.model, lambda: boxes(yolo), lambda: boxes(plain))
     assert len(expected) == 5
     assert_near(actual, expected, 1e-3)
-    optimize(fresh.model, inplace=True)  # before `predict` folds its batch norms
-    assert_near(boxes(fresh), expected, 1e-3)
-    assert "stays in Python" not in report(fresh)
-    assert torch.equal(boxes(restore(yolo)), expected)
+    assert "stays in Python" not in report(yolo)
 
 
-@pytest.mark.skip
 def test_sliding_windows_over_a_volume():
     from monai.inferers import sliding_window_inference
     from monai.networks.nets import UNet
 
     model, volume = UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1).eval(), torch.randn(1, 1, 24, 28, 16)
     assert_near(*before_and_after(model, lambda: sliding_window_inference(volume, (16, 16, 16), 2, model)), 1e-4)
+
+
+@slow
+@pytest.mark.parametrize(("example", "answer"), [("detect", "% cat at"), ("sentiment", "NEGATIVE: I have")])
+def test_example(example, answer):
+    assert answer in subprocess.check_output([sys.executable, ROOT / "examples" / f"{example}.py"], text=True)

@@ -5,8 +5,8 @@ import re
 
 import pytest
 import torch
-from cases import ACTIVATIONS, pair, unit_filter
-from support import assert_same, ops, random_bytes, scrambled
+from cases import ACTIVATIONS, pair
+from support import assert_same, ops, random_bytes, scrambled, unit_filter
 
 from torch_ext._library import native
 

@@ -3,6 +3,7 @@
 import random
 
 import cases
+import layer_cases
 import pytest
 
 from torch_ext._library import native
@@ -29,3 +30,13 @@ def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
         if used == 12:
             break
     assert used == (12 if exists else 0)
+
+
+@pytest.mark.parametrize("algorithm", [name for name in native.algorithms() if name.startswith("winograd")])
+def test_winograd_on_volumes(target, algorithm):
+    native.force_algorithm(algorithm)
+    rng, used = random.Random(f"{target} {algorithm}"), 0
+    for _ in range(40):
+        layer_cases.conv3d(rng, unit_stride=True)
+        used += native.latest_algorithm() == algorithm
+    assert used > 3

@@ -42,6 +42,18 @@ def samples():
         "avg_pool2d": (x, [2, 2]),
         "global_avg_pool2d": (x,),
         "run_program": (PROGRAM, [x], [w]),
+        "conv3d": (x[:, :, None], w[:, :, None], six, [1], [0, 1, 1]),
+        "conv_transpose1d": (x[:, :, 0], w[:4, :, 0], None, [2], [1], [1], 2),
+        "conv_transpose2d": (channels_last(x), w[:4], None, [2], [0], [0], 1, [2]),
+        "conv_transpose3d": (x[:, :, None], w[:4, :, None]),
+        "linear": (a, a[0], a[0, 0]),
+        "scaled_dot_product_attention": (x, x[:, :2], x[:, :2], x[0, 0, :, :7] > 0, False, None, True),
+        "layer_norm": (x, [7, 9], x[0, 0]),
+        "rms_norm": (x, [9]),
+        "group_norm": (channels_last(x), 2, six[:4]),
+        "softmax": (x, 1),
+        "interpolate": (channels_last(x), [14, 5], None, "linear"),
+        "recurrence": ([x[0]], [x[:1, 0, :, :3]], [w[:, :, 0].flatten(0, 1)[:9]], None, False),
         "bmm": (a, a.mT),
         "baddbmm": (a[0], a, a),
         "baddbmm_": (a.clone(), a, a),
@@ -72,8 +84,12 @@ class Everything(torch.nn.Module):
         sums = functional.conv_int8(q, qw, 7, padding=1) + torch.ops.torch_ext.zero_point_compensation(
             qw, torch.tensor(7), [1, 1], [1], [1]
         )
+        y = functional.interpolate(functional.group_norm(y, 2), scale_factor=1.5, mode="bilinear")
+        y = functional.conv3d(functional.conv_transpose2d(y, w).unsqueeze(2), w.unsqueeze(2), padding="same")
+        y = functional.layer_norm(functional.linear(y.flatten(2).mT, w[:, :, 0, 0]), [4])
+        y = functional.scaled_dot_product_attention(y, functional.rms_norm(y, [4]), functional.softmax(y, -1))
         forces = torch.ops.torch_ext.three_body_forces(w[0, 0, 0], torch.arange(4), torch.arange(3).flip(0))
-        return functional.bmm(product, product), sums, functional.qconv(q, 0.5, 7, qw, 0.1, output_scale=9.0), forces
+        return functional.bmm(product, product), sums, functional.qconv(q, 0.5, 7, qw, 0.1, output_scale=9.0), forces, y
 
 
 @pytest.mark.parametrize(

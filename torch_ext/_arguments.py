@@ -8,6 +8,7 @@ from torch import Tensor
 
 # TorchScript knows no tuple of any length. Eager calls may pass one.
 Ints = int | list[int] | tuple[int, int]
+Floats = float | list[float]
 Padding = str | int | list[int] | tuple[int, int]
 
 
@@ -26,6 +27,17 @@ def int_list(value: Ints) -> list[int]:
     if isinstance(value, list):
         return value
     return [value[0], value[1]]
+
+
+@torch.jit.unused
+def _eager_float_list(value: Any) -> list[float]:
+    return [float(item) for item in value] if isinstance(value, list | tuple) else [float(value)]
+
+
+def float_list(value: Floats) -> list[float]:
+    if not torch.jit.is_scripting():
+        return _eager_float_list(value)
+    return value if isinstance(value, list) else [value]
 
 
 def only_value(name: str, value: Ints) -> int:

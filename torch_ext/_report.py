@@ -13,11 +13,8 @@ def report(model: torch.nn.Module) -> str:
         raise TypeError(f"report: the model must be a torch.nn.Module, got {type(model).__name__}")
     fallbacks: Counter[str] = Counter()
     if accelerator := next((vars(each)[ACCELERATOR] for each in model.modules() if ACCELERATOR in vars(each)), None):
-        headline, fallbacks, details = (
-            accelerator.ledger.headline(),
-            accelerator.ledger.fallbacks,
-            accelerator.ledger.details(),
-        )
+        ledger = accelerator.ledger.in_use()
+        headline, fallbacks, details = ledger.headline(), ledger.fallbacks, ledger.details()
     elif isinstance(details := getattr(model, "report", None), str):
         unknown = "The share on torch_ext was not stored with this model.\nCostliest in PyTorch: see torch_ext.profile."
         headline = getattr(model, "_report_headline", unknown)

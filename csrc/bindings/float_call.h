@@ -30,6 +30,12 @@ struct FloatCall {
     checks.dtype("input", input, dtypes);
   }
 
+  void check_dimensions(int64_t dims) const {
+    checks.rank("input", input, dims + 2, "(batch, channels, ...)");
+    checks.rank("weight", weight, dims + 2, "(channels, channels / groups, ...)");
+    checks.dtype("input", input, {at::kFloat});
+  }
+
   void check_terms(const c10::SymInt& channels) const {
     checks.dtype("weight", weight, {input.scalar_type()});
     if (given(bias)) {

@@ -95,6 +95,7 @@ std::shared_ptr<const engine::Plan> new_plan(const Context& context, const engin
 engine::Dtype dtype_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat) return engine::Dtype::float32;
   if (tensor.scalar_type() == at::kByte) return engine::Dtype::uint8;
+  if (tensor.scalar_type() == at::kBool) return engine::Dtype::boolean;
   return tensor.scalar_type() == at::kChar ? engine::Dtype::int8 : engine::Dtype::other;
 }
 

@@ -20,7 +20,7 @@ constexpr const char* kName = "run_program";
 
 Tensor new_result(const Tensor& like, engine::Dtype dtype, c10::SymIntArrayRef sizes, bool planar) {
   return new_output(kName, like, sizes, dtype == engine::Dtype::uint8 ? at::kByte : at::kFloat,
-                    sizes.size() == 4 && !planar ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+                    planar ? at::MemoryFormat::Contiguous : channels_last_format(std::ssize(sizes)));
 }
 
 std::vector<Tensor> trace(std::string_view text, at::TensorList inputs, at::TensorList weights) {
@@ -46,7 +46,7 @@ std::vector<Tensor> run(std::string_view program, at::TensorList given, at::Tens
   c10::SmallVector<Tensor, 4> inputs;
   c10::SmallVector<void*, 8> data;
   for (const Tensor& input : given) {
-    inputs.push_back(input.dim() == 4 ? input : input.contiguous());
+    inputs.push_back(input.dim() == 4 || input.dim() == 5 ? input : input.contiguous());
     data.push_back(const_cast<void*>(inputs.back().const_data_ptr()));
   }
   const Context context = aten_context();
@@ -66,12 +66,15 @@ std::vector<Tensor> run(std::string_view program, at::TensorList given, at::Tens
 std::vector<Tensor> run_program(std::string_view program, at::TensorList inputs,
                                 const std::optional<c10::List<Tensor>>& given_weights) {
   TORCH_CHECK(!inputs.empty(), kName, ": inputs must hold at least one tensor");
-  const std::vector<Tensor> weights = given_weights ? given_weights->vec() : std::vector<Tensor>{};
+  std::vector<Tensor> weights = given_weights ? given_weights->vec() : std::vector<Tensor>{};
   for (const at::TensorList tensors : {inputs, at::TensorList(weights)}) {
     for (const Tensor& tensor : tensors) {
       TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided && tensor.device() == inputs[0].device(), kName,
                   ": every tensor must be dense, and on the CPU");
     }
+  }
+  for (Tensor& weight : weights) {
+    if (weight.dim() == 3) weight = weight.unsqueeze(2);  // a 1-D filter runs on images of height 1
   }
   try {
     return as_operator(kName, [&] { return (inputs[0].is_cpu() ? run : trace)(program, inputs, weights); });

@@ -21,6 +21,13 @@ Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes,
 // Of a tensor whose dimensions are batch, channels and one to three spatial ones.
 Layout layout_of(const Tensor& tensor);
 
+// Contiguous for a rank that has no such format.
+inline at::MemoryFormat channels_last_format(int64_t rank) {
+  return rank == 4   ? at::MemoryFormat::ChannelsLast
+         : rank == 5 ? at::MemoryFormat::ChannelsLast3d
+                     : at::MemoryFormat::Contiguous;
+}
+
 // The tensor itself if it is channels-last, or else a copy that is.
 Tensor channels_last(const char* op, const Tensor& tensor);
 

@@ -1,15 +1,69 @@
 #include "engine/layers.h"
 
+#include <utility>
+
 #include "ops/elementwise/interleave.h"
 #include "ops/pool/pool.h"
+#include "ops/resize/resize.h"
 
 namespace torch_ext::engine {
 
 Extents extents_of(const Shape<int64_t>& shape) {
-  if (shape.is_image()) return {shape.sizes[0], 1, shape.sizes[2], shape.sizes[3]};
+  const auto& sizes = shape.sizes;
+  if (shape.is_image()) return {sizes[0], sizes.size() == 5 ? sizes[2] : 1, sizes[sizes.size() - 2], sizes.back()};
   int64_t rows = 1;
   for (size_t dim = 0; dim + 1 < shape.sizes.size(); ++dim) rows *= shape.sizes[dim];
   return {1, 1, 1, rows};
+}
+
+std::vector<int64_t> strides_of(const Shape<int64_t>& shape, const Layout& layout) {
+  const int64_t rank = std::ssize(shape.sizes);
+  std::vector<int64_t> strides(rank);
+  for (int64_t dim = rank - 1, row = layout.strides[kWidth]; dim >= 0; --dim) {
+    if (std::cmp_equal(dim, shape.channel_dim())) {
+      strides[dim] = layout.channel_stride;
+    } else if (shape.is_image()) {
+      strides[dim] = layout.strides[dim == 0 ? 0 : kAxes - (rank - dim)];
+    } else {
+      strides[dim] = std::exchange(row, row * shape.sizes[dim]);
+    }
+    if (shape.sizes[dim] == 1) strides[dim] = 0;
+  }
+  return strides;
+}
+
+bool Layers::takes_any_layout(const Step& step) {
+  return !step.weight.empty() || (step.kind >= Kind::attention && step.kind <= Kind::divide) ||
+         step.kind == Kind::pixel_shuffle;
+}
+
+std::shared_ptr<Layers::Terms> Layers::terms_of(int64_t index) const {
+  const Step& step = program_.steps[index];
+  const int64_t channels = shapes_[index].channels();
+  auto terms = std::make_shared<Terms>();
+  FloatEpilogue<float>& epilogue = terms->epilogue;
+  epilogue = {.scale = floats(step.scale),
+              .bias = floats(step.bias),
+              .activation = step.activation,
+              .slopes = floats(step.slopes)};
+  if (epilogue.slopes != nullptr && weights_.tensors[step.slopes[0]].shape.sizes[0] == 1)
+    epilogue.activation = {ActivationKind::leaky_relu, *std::exchange(epilogue.slopes, nullptr)};
+  if (step.statistics.empty()) return terms;
+  const float* const means = floats({step.statistics[0]});
+  const float* const variances = floats({step.statistics[1]});
+  const auto term = [](const float* values, int64_t c, double otherwise) {
+    return values != nullptr ? values[c] : otherwise;
+  };
+  terms->folded.resize(2 * channels);
+  for (int64_t c = 0; c < channels; ++c) {
+    const double scale = term(epilogue.scale, c, 1) / std::sqrt(variances[c] + step.epsilon[0]);
+    terms->folded[c] = static_cast<float>(scale);
+    terms->folded[channels + c] =
+        static_cast<float>((term(epilogue.bias, c, 0) - means[c]) * scale + term(floats(step.shift), c, 0));
+  }
+  epilogue.scale = terms->folded.data();
+  epilogue.bias = epilogue.scale + channels;
+  return terms;
 }
 
 const float* Layers::floats(const Numbers& weight) const {
@@ -28,8 +82,8 @@ ConvShape Layers::conv_shape(int64_t index) const {
   ConvShape shape{{}, input.channels(), shapes_[index].channels(), step.groups.empty() ? 1 : step.groups[0]};
   for (int axis = 0; axis < kAxes; ++axis)
     shape.axes[axis] = {extents_of(input)[axis], extents_of(shapes_[index])[axis]};
-  for (int dim = 0; dim < 2 && !step.stride.empty(); ++dim) {
-    Window& window = shape.axes[kHeight + dim];
+  for (size_t dim = 0; dim < step.stride.size(); ++dim) {
+    Window& window = shape.axes[kAxes - step.stride.size() + dim];
     window.taps = step.weight.empty() ? step.kernel[dim] : weights_.tensors[step.weight[0]].shape.sizes[dim + 2];
     window.stride = step.stride[dim];
     window.dilation = step.dilation.empty() || window.taps == 1 ? 1 : step.dilation[dim];
@@ -45,15 +99,16 @@ Layers::HeldConv Layers::float_conv(int64_t index, const Layout& input, const La
   std::string use;
   if (step.kind == Kind::transposed_conv) {
     std::swap(filter.strides[kBatch], filter.channel_stride);
-    use = transposed_use(step.stride[0], step.stride[1]);
+    use = transposed_use(conv_shape(index));
   }
-  const auto packings = weights_.packings(step.weight[0], use);
+  const auto terms = terms_of(index);
+  terms->packings = weights_.packings(step.weight[0], use);
   return {{.shape = conv_shape(index),
-           .input = {nullptr, input},
-           .filter = {.data = weight.data, .layout = filter, .kept = packings.get()},
-           .epilogue = {.bias = floats(step.bias), .activation = step.activation},
+           .input = {.layout = input, .border = static_cast<Border>(step.border.empty() ? 0 : step.border[0])},
+           .filter = {.data = weight.data, .layout = filter, .kept = terms->packings.get()},
+           .epilogue = terms->epilogue,
            .output = output},
-          packings};
+          terms};
 }
 
 Prepared Layers::quantized_conv(int64_t index, const Layout& input, const Layout& output) const {
@@ -76,7 +131,8 @@ Prepared Layers::quantized_conv(int64_t index, const Layout& input, const Layout
   return layer;
 }
 
-Elementwise Layers::elementwise(int64_t index, const std::vector<Layout>& inputs, const Layout& output) const {
+Elementwise Layers::elementwise(int64_t index, const std::vector<Layout>& inputs, const Layout& output,
+                                const Terms& terms) const {
   const Step& step = program_.steps[index];
   const Extents extents = extents_of(shapes_[index]);
   std::vector<Operand> operands;
@@ -88,29 +144,28 @@ Elementwise Layers::elementwise(int64_t index, const std::vector<Layout>& inputs
   }
   return {.inputs = operands,
           .images = extents[kBatch],
-          .pixels = extents[kHeight] * extents[kWidth],
-          .scale = floats(step.scale),
+          .pixels = volume(extents) / extents[kBatch],
+          .scale = terms.epilogue.scale,
           .gated = !step.gate.empty(),
-          .shift = floats(step.bias),
+          .shift = terms.epilogue.bias,
           .residual_quantization = range(step.ranges, described),
-          .activation = step.activation,
+          .activation = terms.epilogue.activation,
           .output_stride = output.strides[kWidth],
-          .output_quantization = range(step.output_range, 0)};
+          .output_quantization = range(step.output_range, 0),
+          .slopes = terms.epilogue.slopes};
 }
 
 template <class T>
-Prepared Layers::pool(int64_t index, const Layout& input, const Layout& output) const {
-  const Step& step = program_.steps[index];
-  const ConvShape shape = conv_shape(index);
+Prepared Layers::pool(const Step& step, const ConvShape& shape, int64_t input_stride, int64_t output_stride) const {
   PoolJob<T> job{nullptr,
                  nullptr,
-                 shape.axes[kBatch].input,
+                 shape.axes[kBatch].input * shape.axes[kDepth].input,
                  shape.in_channels,
                  shape.axes[kHeight],
                  shape.axes[kWidth],
                  {},
-                 input.strides[kWidth],
-                 output.strides[kWidth]};
+                 input_stride,
+                 output_stride};
   if (step.kind == Kind::max_pool) return prepare_max_pool(context_, job);
   const Quantization from = range(step.ranges, 0).value_or(Quantization{});
   if (step.kind == Kind::avg_pool)
@@ -120,6 +175,21 @@ Prepared Layers::pool(int64_t index, const Layout& input, const Layout& output) 
   return prepare_average_pool(context_, job, {nullptr, false, false, from.zero_point, from.scale});
 }
 
+std::optional<Shape<int64_t>> Layers::preliminary_shape(int64_t index) const {
+  const Step& step = program_.steps[index];
+  if (step.kind == Kind::group_norm) return {{Dtype::float32, {group_norm(index, {}, {}).moments()}}};
+  if (step.kernel.size() != 3) return std::nullopt;
+  Shape<int64_t> planes = shapes_[index];  // a volume is pooled plane by plane, and then along its depth
+  planes.sizes[2] = shapes_[step.inputs[0]].sizes[2];
+  return planes;
+}
+
+Prepared Layers::prepare_preliminary(int64_t index, const Layout& input) const {
+  const Step& step = program_.steps[index];
+  if (step.kind == Kind::group_norm) return prepare_group_moments(context_, group_norm(index, input, {}));
+  return pool<float>(step, conv_shape(index), input.strides[kWidth], shapes_[index].channels());
+}
+
 Prepared Layers::prepare(int64_t index, const std::vector<Layout>& inputs, const Layout& output) const {
   const Step& step = program_.steps[index];
   const Shape<int64_t>& input = shapes_[step.inputs[0]];
@@ -127,24 +197,53 @@ Prepared Layers::prepare(int64_t index, const std::vector<Layout>& inputs, const
     case Kind::conv:
     case Kind::linear:
     case Kind::transposed_conv: {
-      const auto [problem, packings] = float_conv(index, inputs[0], output);
+      const auto [problem, terms] = float_conv(index, inputs[0], output);
       Prepared layer = step.kind == Kind::transposed_conv ? prepare_transposed_conv(context_, problem)
                                                           : prepare_float_conv<float>(context_, problem);
-      layer->keep_alive(packings);
+      layer->keep_alive(terms);
       return layer;
     }
     case Kind::int8_conv:
     case Kind::int8_linear:
       return quantized_conv(index, inputs[0], output);
-    case Kind::pass:
-      return prepare_elementwise(context_, elementwise(index, inputs, output));
+    case Kind::pass: {
+      const auto terms = terms_of(index);
+      Prepared layer = prepare_elementwise(context_, elementwise(index, inputs, output, *terms));
+      layer->keep_alive(terms);
+      return layer;
+    }
+    case Kind::layer_norm:
+    case Kind::rms_norm:
+      return row_norm(index, inputs[0], output);
+    case Kind::group_norm:
+      return prepare_group_norm(context_, group_norm(index, inputs[0], output));
+    case Kind::softmax:
+      return softmax(index, inputs[0], output);
+    case Kind::attention:
+      return attention(index, inputs, output);
+    case Kind::add:
+    case Kind::subtract:
+    case Kind::multiply:
+    case Kind::divide:
+      return arithmetic(index, inputs, output);
+    case Kind::resize:
+      return resize(index, inputs[0], output);
+    case Kind::pixel_shuffle:
+      return prepare_pixel_shuffle(context_,
+                                   {extents_of(input), shapes_[index].channels(), step.size[0], inputs[0], output});
     case Kind::interleave:
       return prepare_interleave(context_, {volume(extents_of(input)), input.channels(), inputs[0].strides[kWidth],
                                            inputs[1].strides[kWidth], output.strides[kWidth]});
     default:
-      return input.dtype == Dtype::uint8 ? pool<uint8_t>(index, inputs[0], output)
-                                         : pool<float>(index, inputs[0], output);
+      break;
   }
+  ConvShape shape = conv_shape(index);
+  if (step.kernel.size() == 3) {
+    const int64_t plane = shape.axes[kHeight].output * shape.axes[kWidth].output;
+    shape.axes = {shape.axes[kBatch], Window{}, shape.axes[kDepth], Window{plane, plane}};
+  }
+  return input.dtype == Dtype::uint8 ? pool<uint8_t>(step, shape, inputs[0].strides[kWidth], output.strides[kWidth])
+                                     : pool<float>(step, shape, inputs[0].strides[kWidth], output.strides[kWidth]);
 }
 
 Prepared Layers::prepare_chain(const Numbers& convs, const Layout& input, const Layout& output) const {
@@ -152,20 +251,27 @@ Prepared Layers::prepare_chain(const Numbers& convs, const Layout& input, const 
   for (const int64_t index : convs) held.push_back(float_conv(index, input, output));
   Prepared layer =
       prepare_conv_chain(context_, held[0].problem, held[1].problem, held.size() > 2 ? &held[2].problem : nullptr);
-  for (size_t i = 0; layer && i < held.size(); ++i) layer->keep_alive(held[i].packings);
+  for (size_t i = 0; layer && i < held.size(); ++i) layer->keep_alive(held[i].terms);
   return layer;
 }
 
 Prepared Layers::prepare_pass_and_conv(int64_t pass, int64_t conv, const std::vector<Layout>& inputs,
                                        const Layout& output) const {
-  const auto [problem, packings] = float_conv(conv, {}, output);
-  Prepared layer = torch_ext::prepare_pass_and_conv(context_, elementwise(pass, inputs, {}), problem);
-  if (layer) layer->keep_alive(packings);
+  const auto [problem, terms] = float_conv(conv, {}, output);
+  const auto pass_terms = terms_of(pass);
+  Prepared layer = torch_ext::prepare_pass_and_conv(context_, elementwise(pass, inputs, {}, *pass_terms), problem);
+  if (layer) layer->keep_alive(terms);
+  if (layer) layer->keep_alive(pass_terms);
   return layer;
 }
 
 double Layers::flops(int64_t index) const {
   const Step& step = program_.steps[index];
+  if (step.kind == Kind::attention) {
+    const auto& key = shapes_[step.inputs[1]].sizes;
+    const int64_t columns = elements_of(shapes_[step.inputs[0]]) + elements_of(shapes_[index]);
+    return static_cast<double>(columns) * static_cast<double>(key[key.size() - 2]) * (step.causal[0] != 0 ? 1 : 2);
+  }
   if (step.weight.empty()) return 0;
   const Shape<int64_t>& pixels = shapes_[step.kind == Kind::transposed_conv ? step.inputs[0] : index];
   return 2 * static_cast<double>(volume(extents_of(pixels))) *

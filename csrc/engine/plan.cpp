@@ -2,6 +2,8 @@
 // A value is an address and strides, so slices and reshapes are views, and a concatenation's parts are made in place.
 #include "engine/plan.h"
 
+#include <utility>
+
 #include "engine/layers.h"
 #include "engine/schedule.h"
 #include "ops/elementwise/relayout.h"
@@ -80,14 +82,18 @@ class Planner {
   }
 
   static bool is_either_order(const Shape<int64_t>& image) {
-    return image.sizes[1] == 1 || image.sizes[2] * image.sizes[3] == 1;
+    return image.sizes[1] == 1 || volume(extents_of(image)) == image.sizes[0];
   }
 
   bool is_concatenation(int64_t index) const {
     const Step& step = steps_[index];
-    const bool has_terms = !step.scale.empty() || !step.bias.empty() || step.operands().size() > step.inputs.size();
+    const bool has_terms = has_vectors(step) || step.operands().size() > step.inputs.size();
     return step.kind == Kind::pass && step.inputs.size() > 1 && !has_terms && is_float_pass(step) &&
            step.activation.kind == ActivationKind::none;
+  }
+
+  static bool has_vectors(const Step& step) {
+    return !step.scale.empty() || !step.bias.empty() || !step.statistics.empty() || !step.slopes.empty();
   }
 
   static bool is_float_pass(const Step& step) { return step.ranges.empty() && step.output_range.empty(); }
@@ -115,16 +121,18 @@ class Planner {
     return steps_[part].kind == Kind::slice && steps_[part].inputs[0] == value && steps_[part].channels[0] == channel;
   }
 
-  Layout dense(int64_t value) const { return {dense_strides(extents_of(shapes_[value]), shapes_[value].channels())}; }
+  static Layout dense(const Shape<int64_t>& shape) { return {dense_strides(extents_of(shape), shape.channels())}; }
+  Layout dense(int64_t value) const { return dense(shapes_[value]); }
 
   Layout planes(int64_t value) const {
-    const Extents extents = extents_of(shapes_[value]);
-    const int64_t plane = extents[kHeight] * extents[kWidth];
-    return {{plane * shapes_[value].channels(), plane, extents[kWidth], 1}, plane};
+    Layout layout{dense_strides(extents_of(shapes_[value]), 1)};
+    layout.channel_stride = std::exchange(layout.strides[kBatch], layout.strides[kBatch] * shapes_[value].channels());
+    return layout;
   }
 
-  Place temporary(int64_t value, const Layout& layout) {
-    plan_.temporaries.push_back({elements_of(shapes_[value]) * element_bytes(shapes_[value])});
+  Place temporary(int64_t value, const Layout& layout) { return temporary(shapes_[value], layout); }
+  Place temporary(const Shape<int64_t>& shape, const Layout& layout) {
+    plan_.temporaries.push_back({elements_of(shape) * element_bytes(shape)});
     return {{plan_.first_temporary() + std::ssize(plan_.temporaries) - 1}, layout};
   }
 
@@ -216,8 +224,7 @@ class Planner {
     const Step& step = steps_[index];
     const int64_t input = step.inputs[0];
     Stage stage;
-    const bool is_uniform =
-        step.kind == Kind::pass && step.operands().size() == 1 && step.scale.empty() && step.bias.empty();
+    const bool is_uniform = step.kind == Kind::pass && step.operands().size() == 1 && !has_vectors(step);
     const Value& value = values_[index];
     if (is_uniform && value.output == kNone && value.whole == kNone && source(input).layout == planes(input)) {
       // Such as quantizing the caller's image: any dense order will do, so it keeps its own.
@@ -226,17 +233,40 @@ class Planner {
       stage.output = value.place->address;
       stage.layer = layers_.prepare(index, {dense(index)}, dense(index));
     } else {
-      const std::vector<Layout> inputs = connect_inputs(index, stage);
+      std::vector<Layout> inputs = connect_inputs(index, stage);
+      if (const auto shape = layers_.preliminary_shape(index)) make_preliminary(index, *shape, stage, inputs[0]);
       stage.layer = layers_.prepare(index, inputs, connect_output(index, stage));
     }
     add(std::move(stage), {index});
   }
 
+  // Adds the first of a step's two stages. A group norm's second one reads its input again, and a pool's does not.
+  void make_preliminary(int64_t index, const Shape<int64_t>& shape, Stage& second, Layout& input) {
+    Stage first;
+    first.layer = layers_.prepare_preliminary(index, input);
+    first.inputs = second.inputs;
+    first.output = temporary(shape, dense(shape)).address;
+    if (steps_[index].kind == Kind::group_norm) {
+      second.gate = first.output;
+    } else {
+      second.inputs = {first.output};
+      input = dense(shape);
+    }
+    add(std::move(first), {index});
+  }
+
+  bool needs_dense(int64_t index) const {
+    return steps_[index].kind == Kind::softmax &&
+           std::cmp_not_equal(steps_[index].axis[0], shapes_[index].channel_dim());
+  }
+
   std::vector<Layout> connect_inputs(int64_t index, Stage& stage) {
     const Step& step = steps_[index];
     std::vector<Layout> layouts;
-    for (const int64_t input : step.inputs) {
-      const Place place = step.weight.empty() ? pixels_source(input) : source(input);
+    for (const int64_t input : step.mask.empty() ? step.inputs : step.operands()) {
+      const Place place = Layers::takes_any_layout(step) ? source(input)
+                          : needs_dense(index)           ? dense_source(input)
+                                                         : pixels_source(input);
       stage.inputs.push_back(place.address);
       layouts.push_back(place.layout);
     }
@@ -246,6 +276,8 @@ class Planner {
 
   // Kernels find a residual by the output's offsets, so the two must lie alike.
   Layout connect_output(int64_t index, Stage& stage) {
+    if (needs_dense(index) && destination(index).layout != dense(index))
+      values_[index].place = temporary(index, dense(index));
     for (const int64_t residual : steps_[index].residual) {
       Place place = source(residual);
       if (place.layout != destination(index).layout) {
@@ -266,6 +298,7 @@ class Planner {
     const Step& step = steps_[index];
     const Value& value = values_[index];
     if (value.readers != 1 || !step.residual.empty() || elements_of(shapes_[index]) == 0) return false;
+    if (shapes_[index].sizes.size() != 4) return false;
     if (steps_[value.reader].kind != Kind::conv || steps_[value.reader].inputs[0] != index) return false;
     if (step.kind == Kind::conv)
       return is_depthwise(index) != is_depthwise(value.reader) &&

@@ -23,20 +23,34 @@ struct Syntax {
 constexpr Syntax kLayers[] = {
     {Kind::input, "input", kAnyCount, "", ""},
     {Kind::output, "output", 1, "inputs planar", ""},
-    {Kind::conv, "conv", 1, "inputs weight stride padding dilation groups", "bias residual activation"},
-    {Kind::linear, "linear", 1, "inputs weight", "bias residual activation"},
+    {Kind::conv, "conv", 1, "inputs weight stride padding dilation groups",
+     "bias residual activation slopes statistics scale shift epsilon border"},
+    {Kind::linear, "linear", 1, "inputs weight", "bias residual activation slopes"},
     {Kind::int8_conv, "int8_conv", 1, "inputs ranges weight scale bias stride padding dilation groups",
      "residual output_range activation"},
     {Kind::int8_linear, "int8_linear", 1, "inputs ranges weight scale bias", "output_range activation"},
-    {Kind::transposed_conv, "transposed_conv", 1, "inputs weight stride padding extra", "bias activation"},
+    {Kind::transposed_conv, "transposed_conv", 1, "inputs weight stride padding extra",
+     "dilation groups bias residual activation slopes statistics scale shift epsilon"},
     {Kind::max_pool, "max_pool", 1, "inputs kernel stride padding dilation ceil_mode", ""},
     {Kind::avg_pool, "avg_pool", 1, "inputs kernel stride padding ceil_mode count_padding", "ranges"},
     {Kind::mean, "mean", 1, "inputs", "ranges"},
-    {Kind::pass, "pass", kAnyCount, "inputs", "ranges scale gate bias residual output_range activation"},
+    {Kind::pass, "pass", kAnyCount, "inputs",
+     "ranges scale gate bias residual output_range activation slopes statistics shift epsilon"},
     {Kind::interleave, "interleave", 2, "inputs", ""},
     {Kind::slice, "slice", 1, "inputs channels", ""},
     {Kind::flatten, "flatten", 1, "inputs", ""},
     {Kind::unflatten, "unflatten", 1, "inputs", ""},
+    {Kind::layer_norm, "layer_norm", 1, "inputs epsilon", "scale shift residual activation"},
+    {Kind::rms_norm, "rms_norm", 1, "inputs epsilon", "scale residual activation"},
+    {Kind::group_norm, "group_norm", 1, "inputs groups epsilon", "scale shift activation slopes"},
+    {Kind::softmax, "softmax", 1, "inputs axis", ""},
+    {Kind::attention, "attention", 3, "inputs heads factor causal spelt_out", "mask"},
+    {Kind::add, "add", 2, "inputs", "left right activation"},
+    {Kind::subtract, "subtract", 2, "inputs", "left right activation"},
+    {Kind::multiply, "multiply", 2, "inputs", "left right activation"},
+    {Kind::divide, "divide", 2, "inputs", "left right activation"},
+    {Kind::resize, "resize", 1, "inputs linear align_corners", "size factor"},
+    {Kind::pixel_shuffle, "pixel_shuffle", 1, "inputs size", ""},
 };
 
 enum class Refers : uint8_t { to_nothing, to_values, to_weights };
@@ -52,21 +66,33 @@ constexpr Field kFields[] = {
     {"inputs", &Step::inputs, kAnyCount, 0, Refers::to_values},
     {"residual", &Step::residual, 1, 0, Refers::to_values},
     {"gate", &Step::gate, 1, 0, Refers::to_values},
+    {"mask", &Step::mask, 1, 0, Refers::to_values},
+    {"statistics", &Step::statistics, 2, 0, Refers::to_weights},
+    {"shift", &Step::shift, 1, 0, Refers::to_weights},
+    {"slopes", &Step::slopes, 1, 0, Refers::to_weights},
     {"weight", &Step::weight, 1, 0, Refers::to_weights},
     {"bias", &Step::bias, 1, 0, Refers::to_weights},
     {"scale", &Step::scale, 1, 0, Refers::to_weights},
     {"ranges", &Step::ranges, kAnyCount, 0, Refers::to_weights},
     {"output_range", &Step::output_range, 1, 0, Refers::to_weights},
-    {"stride", &Step::stride, 2, 1},
-    {"padding", &Step::padding, 4},
-    {"dilation", &Step::dilation, 2, 1},
+    {"stride", &Step::stride, kAnyCount, 1},
+    {"padding", &Step::padding, kAnyCount},
+    {"dilation", &Step::dilation, kAnyCount, 1},
     {"groups", &Step::groups, 1, 1},
-    {"kernel", &Step::kernel, 2, 1},
-    {"extra", &Step::extra, 2},
+    {"kernel", &Step::kernel, kAnyCount, 1},
+    {"extra", &Step::extra, kAnyCount},
     {"ceil_mode", &Step::ceil_mode, 1},
     {"count_padding", &Step::count_padding, 1},
     {"channels", &Step::channels, 2},
     {"planar", &Step::planar, 1},
+    {"border", &Step::border, 1},
+    {"axis", &Step::axis, 1},
+    {"heads", &Step::heads, 3, 1},
+    {"causal", &Step::causal, 1},
+    {"spelt_out", &Step::spelt_out, 1},
+    {"size", &Step::size, kAnyCount, 1},
+    {"linear", &Step::linear, 1},
+    {"align_corners", &Step::align_corners, 1},
 };
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
@@ -140,11 +166,15 @@ class Reader {
     if (key == "name") {
       if (!std::ranges::all_of(value, [](char c) { return c > ' ' && c <= '~'; })) fail("a name must be ASCII");
       step.name = value;
-    } else if (key == "activation") {
+    } else if (key == "activation" || key == "left" || key == "right") {
       if (items.size() != 3) fail("an activation is a name and two numbers");
       const auto activation = activation_named(items[0], number<double>(items[1]), number<double>(items[2]));
       if (!activation) fail("no activation is called " + quoted(items[0]));
-      step.activation = *activation;
+      (key == "left" ? step.left : key == "right" ? step.right : step.activation) = *activation;
+    } else if (key == "epsilon" || key == "factor") {
+      if (items.empty()) fail(quoted(key) + " has the wrong count of numbers");
+      for (const std::string_view item : items)
+        (key == "factor" ? step.factor : step.epsilon).push_back(number<double>(item));
     } else {
       const Field& field = *std::ranges::find(kFields, key, &Field::name);
       if (items.empty() || (field.count != kAnyCount && std::ssize(items) != field.count))
@@ -171,8 +201,7 @@ class Reader {
 
 Numbers Step::operands() const {
   Numbers all = inputs;
-  all.insert(all.end(), residual.begin(), residual.end());
-  all.insert(all.end(), gate.begin(), gate.end());
+  for (const Numbers* more : {&residual, &gate, &mask}) all.insert(all.end(), more->begin(), more->end());
   return all;
 }
 

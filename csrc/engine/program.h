@@ -29,21 +29,34 @@ enum class Kind : uint8_t {
   slice,
   flatten,
   unflatten,
+  layer_norm,
+  rms_norm,
+  group_norm,
+  softmax,
+  attention,
+  add,
+  subtract,
+  multiply,
+  divide,
+  resize,
+  pixel_shuffle,
 };
 
 // Empty where the step does not give it.
 using Numbers = std::vector<int64_t>;
+using Reals = std::vector<double>;
 
 // One line. Its result is the value that has the line's number.
 struct Step {
   Kind kind = Kind::input;
   std::string name;  // in the user's model
 
-  Numbers inputs, residual, gate;                            // earlier values
-  Numbers weight, bias, scale, ranges, output_range;         // weights
-  Numbers stride, padding, dilation, groups, kernel, extra;  // of a window
-  Numbers ceil_mode, count_padding, channels, planar;
-  Activation activation;
+  Numbers inputs, residual, gate, mask;                                          // earlier values
+  Numbers weight, bias, scale, ranges, output_range, statistics, shift, slopes;  // weights
+  Numbers stride, padding, dilation, groups, kernel, extra, border;              // of a window
+  Numbers ceil_mode, count_padding, channels, planar, axis, heads, causal, spelt_out, size, linear, align_corners;
+  Reals epsilon, factor;
+  Activation activation, left, right;
 
   // Every value that it reads.
   Numbers operands() const;

@@ -11,6 +11,14 @@ inline V hardsigmoid(V x) {
   return clamp(x + T{3}, T{0}, T{6}) * (T{1} / 6);
 }
 
+// x tanh(ln(1 + e^x)), with the logarithm cancelled.
+template <Rounding R>
+inline Floats mish(Floats x) {
+  const Floats e = bounded_exp<R>(min(splat<Floats>(20.0F), x));
+  const Floats rise = e * (e + 2.0F);
+  return x * (x < -60.0F ? Floats{} : rise / (rise + 2.0F));
+}
+
 // Calls run(function) with the activation as a function of one vector, so that the choice stays
 // outside the caller's loop. The smooth ones exist in float32 only.
 template <Rounding R, class V, class Run>
@@ -41,6 +49,14 @@ inline void with_activation(const Activation& activation, Run&& run) {
         return run([](V x) { return x * sigmoid<R>(x); });
       case ActivationKind::gelu:
         return run([](V x) { return x * normal_cdf<R>(x); });
+      case ActivationKind::quick_gelu:
+        return run([=](V x) { return x * sigmoid<R>(x * low); });
+      case ActivationKind::tanh:
+        return run([](V x) { return tanh<R>(x); });
+      case ActivationKind::mish:
+        return run([](V x) { return mish<R>(x); });
+      case ActivationKind::elu:
+        return run([=](V x) { return x > 0.0F ? x : exp_minus_one<R>(x) * low; });
       default:
         return run([](V x) { return x * sigmoid<R>(x * (x * x * (0.044715F * kTanhScale) + kTanhScale)); });
     }

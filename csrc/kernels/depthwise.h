@@ -62,7 +62,8 @@ class DepthwiseTile {
     for (int64_t next = 0; next < job.channels.size(); next += kWidth) {
       const int64_t channel = smaller(next, job.channels.size() - kWidth);
       // The same tile of the next row: this one is done too soon for its own outputs to arrive.
-      prefetch_place(*job.epilogue, {offsets, kDepthwisePixels, job.channels.begin + channel + row_size, kWidth});
+      if (job.cold_output)
+        prefetch_place(*job.epilogue, {offsets, kDepthwisePixels, job.channels.begin + channel + row_size, kWidth});
       Pixels tile;
       tile.clear();
       int64_t r = 0;

@@ -2,34 +2,12 @@
 // take finish_rows, which keeps each of the many tile shapes small.
 #pragma once
 
+#include "kernels/access.h"
 #include "kernels/activation.h"
 #include "kernels/jobs.h"
 #include "kernels/tile.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
-
-struct WholeVector {
-  template <class V>
-  V read(const void* from) const {
-    return load<V>(from);
-  }
-  template <class V>
-  void write(void* to, V value) const {
-    store(to, value);
-  }
-};
-
-struct PartialVector {
-  int64_t count;
-  template <class V>
-  V read(const void* from) const {
-    return load_first<V>(from, count);
-  }
-  template <class V>
-  void write(void* to, V value) const {
-    store_first(to, value, count);
-  }
-};
 
 // Calls visit(access, input, output offset, channel) for each vector of the job.
 template <int Lanes, class T, class Visit>
@@ -53,6 +31,7 @@ template <class T>
       if (e.scale != nullptr) y *= access.template read<V>(e.scale + channel);
       if (e.bias != nullptr) y += access.template read<V>(e.bias + channel);
       if (e.residual != nullptr) y += access.template read<V>(e.residual + offset) * e.residual_scale;
+      if (e.slopes != nullptr) y = y > T{0} ? y : y * access.template read<V>(e.slopes + channel);
       access.write(e.output + offset, activate(y));
     });
   });
@@ -103,7 +82,7 @@ template <class T>
 
 template <class T>
 inline bool fits_registers(const FloatEpilogue<T>& e) {
-  return e.scale == nullptr && e.residual_scale == 1;
+  return e.slopes == nullptr && e.residual_scale == 1;
 }
 
 inline bool fits_registers(const QuantEpilogue& e) {
@@ -128,6 +107,8 @@ template <class T, int Rows, int Cols>
 inline void finish_in_registers(Tile<Vec<T>, Rows, Cols>& tile, const FloatEpilogue<T>& e, const int64_t* rows,
                                 int64_t channel, auto access) {
   using V = Vec<T>;
+  if (e.scale != nullptr) [[unlikely]]
+    tile.each([&](V& y, int, int col) { y *= access.template read<V>(e.scale + channel, col); });
   if (e.bias != nullptr) tile.each([&](V& y, int, int col) { y += access.template read<V>(e.bias + channel, col); });
   if (e.residual != nullptr) {
     tile.each([&](V& y, int row, int col) { y += access.template read<V>(e.residual + channel + rows[row], col); });

@@ -5,11 +5,25 @@
 
 namespace torch_ext {
 
-enum class ActivationKind : uint8_t { none, clamp, leaky_relu, hardsigmoid, hardswish, sigmoid, silu, gelu, gelu_tanh };
+enum class ActivationKind : uint8_t {
+  none,
+  clamp,
+  leaky_relu,
+  hardsigmoid,
+  hardswish,
+  sigmoid,
+  silu,
+  gelu,
+  gelu_tanh,
+  quick_gelu,
+  tanh,
+  mish,
+  elu
+};
 
 struct Activation {
   ActivationKind kind = ActivationKind::none;
-  double low = 0;  // clamp's lower bound, or leaky_relu's slope
+  double low = 0;  // clamp's lower bound, leaky_relu's slope, elu's alpha, or the factor inside quick_gelu's sigmoid
   double high = 0;
 };
 
@@ -23,6 +37,7 @@ struct FloatEpilogue {
   const T* residual = nullptr;
   T residual_scale = 1;
   Activation activation;
+  const T* slopes = nullptr;  // PReLU's, by channel; they take the activation's place
 };
 
 enum class QuantOutput : uint8_t { int32, float32, bytes };

@@ -85,6 +85,7 @@ struct DepthwiseJob {
   const int64_t* output_rows = nullptr;
   int64_t rows = 0;
   int64_t output_stride = 0;
+  bool cold_output = false;  // it may lie in another core's cache, or in memory
 };
 
 // One row of a few output planes: sums[k][x] is the sum over steps of weights[step][k] * input[steps[step] + x].

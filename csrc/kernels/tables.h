@@ -1,15 +1,21 @@
 // Instantiates the kernels for the ISA whose simd header came first.
 #pragma once
 
+#include "kernels/arithmetic.h"
 #include "kernels/average_pool.h"
-#include "kernels/depthwise.h"
+#include "kernels/cell.h"
+#include "kernels/dots.h"
 #include "kernels/gemm.h"
 #include "kernels/max_pool.h"
 #include "kernels/narrow_products.h"
+#include "kernels/norm.h"
 #include "kernels/outliers.h"
 #include "kernels/peak.h"
 #include "kernels/planar.h"
+#include "kernels/resize.h"
+#include "kernels/softmax.h"
 #include "kernels/sparse_gemm.h"
+#include "kernels/square_depthwise.h"
 #include "kernels/target.h"
 #include "kernels/three_body.h"
 #include "kernels/transpose.h"
@@ -23,7 +29,7 @@ constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradT
       kLanes<typename F::Sum>,
       kPanelVectors,
       gemm<F>,
-      depthwise<F>,
+      any_depthwise<F>,
       planar<F>,
       finish_rows<typename F::Sum>,
       prefetch_place<typename F::Epilogue>,
@@ -40,6 +46,7 @@ template <class T>
 constexpr FloatKernels<T> float_kernels() {
   return {product_kernels<FloatFormat<T>>(std::make_integer_sequence<int, kWinogradTileCount>{}),
           narrow_products<T>,
+          row_dots<T>,
           find_outliers<T>,
           pool_kernels<T>(),
           three_body<T, int32_t>,
@@ -52,6 +59,8 @@ template <class Float = float, class Double = double, class Byte = uint8_t>
 constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),
           float_kernels<Double>(),
+          {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, arithmetic,
+           stretch_row, blend_rows, recurrent_cell},
           pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),
           kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,

@@ -5,6 +5,7 @@
 
 #include "base/cpu.h"
 #include "kernels/jobs.h"
+#include "kernels/row_jobs.h"
 
 namespace torch_ext {
 
@@ -58,6 +59,7 @@ template <class T>
 struct FloatKernels {
   ProductKernels<FloatFormat<T>> product;
   void (*narrow_products)(const Product<T>&) = nullptr;  // columns fit one vector
+  void (*row_dots)(const DotsJob<T>&) = nullptr;
   void (*find_outliers)(const OutlierJob<T>&) = nullptr;
   PoolKernels<T> pool;
   void (*three_body_32)(const ThreeBodyJob<T, int32_t>&) = nullptr;
@@ -66,10 +68,24 @@ struct FloatKernels {
   double (*peak_loop)(int64_t iterations) = nullptr;
 };
 
+struct RowKernels {
+  void (*normalize)(const NormJob&) = nullptr;
+  void (*channel_moments)(const MomentsJob&) = nullptr;
+  void (*centre_channels)(const CentringJob&) = nullptr;
+  void (*softmax_rows)(const SoftmaxJob&) = nullptr;
+  void (*softmax_columns)(const SoftmaxJob&) = nullptr;
+  void (*weigh_scores)(const ScoresJob&) = nullptr;
+  void (*arithmetic)(const ArithmeticJob&) = nullptr;
+  void (*stretch)(const StretchJob&) = nullptr;
+  void (*blend)(const BlendJob&) = nullptr;
+  void (*cell)(const CellJob&) = nullptr;
+};
+
 // Everything that VNNI does not change.
 struct CommonKernels {
   FloatKernels<float> float32;
   FloatKernels<double> float64;
+  RowKernels rows;
   PoolKernels<int8_t> pool_int8;
   PoolKernels<uint8_t> pool_uint8;
   void (*sparse_gemm)(const SparseGemmJob&) = nullptr;  // null where vectors are too short to gain

@@ -17,6 +17,8 @@ struct Context {
   // Beside such multiplies, fetching weights and skipping zeros cost more.
   bool multiplies_wide() const { return target->isa >= Isa::avx512 && cpu_has_wide_multipliers(); }
 
+  const RowKernels& rows() const { return target->common->rows; }
+
   template <class T>
   const FloatKernels<T>& floats() const {
     if constexpr (std::is_same_v<T, float>) {

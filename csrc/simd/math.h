@@ -177,6 +177,48 @@ inline Floats sigmoid(Floats x) {
   }
 }
 
+// e^x - 1 as a fraction, from the same Pade form. Nothing cancels near 0.
+struct Fraction {
+  Floats above, below;
+};
+
+template <Rounding R>
+inline Fraction exp_minus_one_fraction(Floats x) {
+  const auto [r, n] = reduced_argument<R>(clamp(x, -60.0F, 60.0F));
+  const Floats even = multiply_add<R>(r * r, splat<Floats>(1.0F / 10), splat<Floats>(1.0F));
+  const Floats odd = r * multiply_add<R>(r * r, splat<Floats>(1.0F / 120), splat<Floats>(0.5F));
+  const Floats power = power_of_two<Floats>(n);
+  return {multiply_add<R>(even, power - 1.0F, odd * (power + 1.0F)), even - odd};
+}
+
+template <Rounding R>
+inline Floats exp_minus_one(Floats x) {
+  const auto [above, below] = exp_minus_one_fraction<R>(x);
+  return above / below;
+}
+
+template <Rounding R>
+inline Floats tanh(Floats x) {
+  const auto [above, below] = exp_minus_one_fraction<R>(x + x);
+  return clamp(above / multiply_add<R>(below, splat<Floats>(2.0F), above), -1.0F, 1.0F);
+}
+
+// e^x for x <= 0, with a relative error of |x| roundings, as the weights of a softmax can afford. It is 0 below -88.
+inline Floats exp_of_negative(Floats x) {
+  constexpr double kLn2 = 0.693147180559945309;
+  constexpr int kDegree = 6;
+  const Floats rounder = splat<Floats>(FloatBits<float>::kRounder + FloatBits<float>::kBias);
+  const Floats held = max(splat<Floats>(-88.0F), x);
+  const Floats shifted = fma(held, splat<Floats>(1 / kLn2), rounder);
+  const Floats r = fma(shifted - rounder, splat<Floats>(-kLn2), held);
+  Floats series = splat<Floats>(inverse_factorial(kDegree));
+  each_constant<kDegree>([&](auto i) {
+    constexpr float kTerm = inverse_factorial(kDegree - 1 - decltype(i)::value);
+    series = fma(series, r, splat<Floats>(kTerm));
+  });
+  return series * bits_as<Floats>(bits_as<Ints>(shifted) << FloatBits<float>::kMantissa);
+}
+
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
 template <Rounding R>
 inline Floats normal_cdf(Floats x) {

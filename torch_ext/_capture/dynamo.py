@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
+from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.process import quietly
 from torch_ext._capture.sizes import terms
@@ -103,10 +104,15 @@ def _mode_of(module: fx.GraphModule) -> Any:
     return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
 
 
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (target if kwargs else SPELT_OUT.get(target, target))(*args, **kwargs)
+
+
 def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
     def run(*values: Any) -> Any:
         with fx.traceback.preserve_node_meta():
-            return fx.Interpreter(module).run(*values)
+            return _Interpreter(module).run(*values)
 
     try:
         # The context holds a fresh fake mode for backends, but these tensors belong to Dynamo's own.

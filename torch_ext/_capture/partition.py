@@ -19,6 +19,7 @@ from torch_ext._capture.probes import probe
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import aliases, nodes, report
 from torch_ext._passes.isolate import WRITTEN, own
+from torch_ext._passes.join import joined
 from torch_ext._passes.pipeline import run_passes
 from torch_ext._runtime.build import graph_module
 from torch_ext._runtime.interface import Interface, with_slots
@@ -133,8 +134,9 @@ class Partition:
             keep_parts_from_torchscript(result)
         lines, work = list(self.notes), copy.deepcopy(self.eager_layers)
         for name, part in self.parts.items():
-            lines += report.describe(name, part.graph, part.accepts, name)
-            work.add(report.work_of(part.graph))
+            graph = joined(part.graph)
+            lines += report.describe(name, graph, part.accepts, name)
+            work.add(report.work_of(graph))
         vars(result).update(report="\n".join(lines), _report_headline=work.headline())
         return result
 

@@ -23,6 +23,11 @@ def own(input: Tensor, order: list[int]) -> Tensor:
     return own(input.permute(order), sorted(order)).permute([order.index(dim) for dim in sorted(order)])
 
 
+def is_contiguous(node: fx.Node) -> bool:
+    """True for an `own` node whose memory lies in the order of its dimensions."""
+    return node.target is own and node.args[1] == sorted(node.args[1])  # type: ignore[arg-type]
+
+
 def _pinned(node: fx.Node, reason: str) -> fx.Node:
     node.meta |= {"pinned": True, "left": reason}
     return node

@@ -1,6 +1,7 @@
-"""Joins, swaps or respells neighbouring nodes, where that spares a large tensor, a copy or a call of PyTorch.
+"""The late passes. They join, swap or respell nodes, and take the layers that neither fold weights nor run in int8.
 
-It comes last, and works on a copy: quantization and the names of buffers go by the single layers.
+They come last, and work on a copy: quantization and the names of buffers go by the graph before them. So they may
+make no new constant, and what a state_dict holds does not change when one of them learns more.
 """
 
 import operator
@@ -10,7 +11,8 @@ import torch
 from torch import fx
 
 from torch_ext._library import ops
-from torch_ext._passes import nodes
+from torch_ext._passes import attention, epilogues, heads, nodes, norms, recurrent, resize, views, volumes
+from torch_ext._passes.steps import channel_dim
 
 aten = torch.ops.aten
 SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
@@ -87,21 +89,45 @@ def _as_flatten(node: fx.Node) -> fx.Node | None:
 
 
 def _as_slice(node: fx.Node) -> fx.Node | None:
-    """One of the pieces that an image's channels are split into."""
+    """One of the pieces that the channels are split into."""
     split, index = node.args
     if not nodes.calls(split, *SPLITS) or not nodes.has_sure_rank(split):
         return None
     source, pieces, dim = split.kwargs.values()  # type: ignore[union-attr]
-    sizes = nodes.shape(source)
-    if len(sizes) != 4 or dim not in (1, -3) or not nodes.is_fixed(sizes[1]) or nodes.among(pieces):
+    sizes, is_signal = nodes.shape(source), views.is_signal(source)
+    if (
+        not sizes
+        or dim % len(sizes) != (1 if is_signal else channel_dim(source))
+        or not nodes.is_fixed(sizes[dim])
+        or nodes.among(pieces)
+    ):
         return None
-    channels = split.target(torch.arange(int(sizes[1])), pieces)[index].tolist()  # type: ignore[operator, union-attr]
-    return nodes.add(node, aten.slice.Tensor, source, 1, channels[0], channels[-1] + 1) if channels else None
+    channels = split.target(torch.arange(int(sizes[dim])), pieces)[index].tolist()  # type: ignore[operator, union-attr]
+    if not channels:
+        return None
+    piece = nodes.add(node, aten.slice.Tensor, source, dim % len(sizes), channels[0], channels[-1] + 1)
+    if not is_signal:
+        return piece
+    nodes.replace(node, piece)
+    nodes.replace(piece, views.on_image(piece, lambda moved: moved))
+    return None
 
 
 RULES = [
     {aten.reshape.default: _shuffle},
     {aten.reshape.default: _as_flatten, operator.getitem: _as_slice, ops.avg_pool2d.default: _pool_first},
+    # Patterns of several nodes, before those are taken one by one.
+    attention.RULES,
+    heads.RULES,
+    epilogues.PATTERNS,
+    norms.PATTERNS,
+    recurrent.RULES,
+    # One walk, since what each does depends on how its input has come to lie.
+    volumes.RULES
+    | norms.RULES
+    | resize.RULES
+    | epilogues.RULES
+    | dict.fromkeys([aten.permute.default, aten.unsqueeze.default], views.cancel_views),
 ]
 
 

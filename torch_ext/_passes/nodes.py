@@ -48,7 +48,7 @@ def apply(rule: Rule, node: fx.Node) -> None:
 def apply_rules(graph: fx.Graph, rules: Mapping[Any, Rule]) -> None:
     """Rules are keyed by overload, so that none meets arguments that it was not written for."""
     for node in list(graph.nodes):
-        if node.target in rules:
+        if node.target in rules and not node._erased:
             apply(rules[node.target], node)
     remove_unused(graph)
 
@@ -61,6 +61,10 @@ def calls(node: Any, *targets: Any) -> bool:
 def packet(node: Any) -> Any:
     """The operator that a node calls, without its overload. None for anything else."""
     return getattr(node.target, "overloadpacket", None) if isinstance(node, fx.Node) else None
+
+
+def label(node: fx.Node) -> str:
+    return packet(node).__name__ if packet(node) is not None else node.meta["label"]
 
 
 def is_ours(node: Any) -> bool:

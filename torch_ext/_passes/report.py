@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from torch_ext._passes import nodes
-from torch_ext._passes.join import joined
 
 COST_OF_AN_ELEMENT = 16  # multiply-adds take about as long as a pass over memory does for one float
 
@@ -67,12 +66,11 @@ def work_of(graph: fx.Graph) -> Work:
 
 
 def describe(name: str, graph: fx.Graph, accepts: str, prefix: str = "") -> list[str]:
-    """`prefix` completes the paths of the graph's layers."""
-    graph = joined(graph)
+    """Of a joined graph. `prefix` completes the paths of the graph's layers."""
     left = Counter(_why_left(node) for node in graph.nodes if _does_work(node) and not nodes.is_ours(node))
     lines = [f"{name or 'The model'} runs as one graph, for {accepts}.", "  On torch_ext:"]
     for node in filter(nodes.is_ours, graph.nodes):
-        steps = " + ".join([nodes.packet(node).__name__, *node.meta.get("fused", ())])
+        steps = " + ".join([nodes.label(node), *node.meta.get("fused", ())])
         error = f", error {node.meta['error']:.2%}" if "error" in node.meta else ""
         lines.append(f"    {layer_name(prefix, node) or '(top level)'}: {steps}{error}")
     if left:

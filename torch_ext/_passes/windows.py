@@ -15,7 +15,7 @@ aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float64)
 
 
-def _batch(node: fx.Node, dims: int, *dtypes: torch.dtype) -> fx.Node:
+def batch_of(node: fx.Node, dims: int, *dtypes: torch.dtype) -> fx.Node:
     source = nodes.first_input(node)
     nodes.require_dtype(node, *dtypes)
     require(isinstance(source, fx.Node), "its input is a constant")
@@ -24,8 +24,8 @@ def _batch(node: fx.Node, dims: int, *dtypes: torch.dtype) -> fx.Node:
     return source
 
 
-def _window(node: fx.Node, dims: int, name: str, unit: int, otherwise: str = "") -> list[int]:
-    """An argument for both dimensions of the image. `unit` is what it is along a height of 1."""
+def window_of(node: fx.Node, dims: int, name: str, unit: int, otherwise: str = "") -> list[int]:
+    """An argument for each dimension of the image. `unit` is what it is along a height of 1."""
     value: Any = node.kwargs[name] if node.kwargs[name] != [] or not otherwise else node.kwargs[otherwise]
     require(not nodes.among(value), f"its {name} depends on a size")
     values = int_list(value)
@@ -43,32 +43,32 @@ def _on_image(node: fx.Node, dims: int, target: Any, *arguments: Any) -> fx.Node
 
 
 def _conv(dims: int, node: fx.Node) -> fx.Node:
-    _batch(node, dims, *FLOATS)
+    batch_of(node, dims, *FLOATS)
     values: Any = node.kwargs
     weight, bias, groups = values["weight"], values["bias"], values["groups"]
     require(isinstance(groups, int), "its groups depend on a size")
-    stride, dilation = _window(node, dims, "stride", 1), _window(node, dims, "dilation", 1)
+    stride, dilation = window_of(node, dims, "stride", 1), window_of(node, dims, "dilation", 1)
     if isinstance(weight, fx.Node):  # it is packed in every call, since nothing tells when it changes
         require(dims == 2 and not isinstance(values["padding"], str), "its weight is computed in each call")
-        padding = _window(node, dims, "padding", 0)
+        padding = window_of(node, dims, "padding", 0)
         return _on_image(node, dims, ops.conv2d.default, weight, bias, stride, padding, dilation, groups)
     weight = weight if dims == 2 else weight.unsqueeze(2)
     if isinstance(values["padding"], str):
         padding = named_padding("conv", values["padding"], weight, 2, stride, dilation)
     else:
-        padding = _window(node, dims, "padding", 0) * 2
+        padding = window_of(node, dims, "padding", 0) * 2
     return _on_image(node, dims, ops.packed_conv2d.default, weight, bias, stride, padding, dilation, groups)
 
 
 def _conv_transpose(dims: int, node: fx.Node) -> fx.Node:
-    _batch(node, dims, torch.float32)
+    batch_of(node, dims, torch.float32)
     weight: Any = node.kwargs["weight"]
     require(isinstance(weight, Tensor), "its weight is computed in each call")
     require(node.kwargs["groups"] == 1, "it has groups")
-    require(_window(node, dims, "dilation", 1) == [1, 1], "it is dilated")
+    require(window_of(node, dims, "dilation", 1) == [1, 1], "it is dilated")
     weight = weight if dims == 2 else weight.unsqueeze(2)
     stride, padding, extra = (
-        _window(node, dims, name, unit) for name, unit in (("stride", 1), ("padding", 0), ("output_padding", 0))
+        window_of(node, dims, name, unit) for name, unit in (("stride", 1), ("padding", 0), ("output_padding", 0))
     )
     require(all(s <= k for s, k in zip(stride, weight.shape[2:], strict=True)), "its stride exceeds its kernel")
     return _on_image(
@@ -76,30 +76,30 @@ def _conv_transpose(dims: int, node: fx.Node) -> fx.Node:
     )
 
 
-def _pool_window(node: fx.Node, dims: int) -> list[list[int]]:
+def pool_window(node: fx.Node, dims: int) -> list[list[int]]:
     return [
-        _window(node, dims, "kernel_size", 1),
-        _window(node, dims, "stride", 1, otherwise="kernel_size"),
-        _window(node, dims, "padding", 0),
+        window_of(node, dims, "kernel_size", 1),
+        window_of(node, dims, "stride", 1, otherwise="kernel_size"),
+        window_of(node, dims, "padding", 0),
     ]
 
 
 def _max_pool(dims: int, node: fx.Node) -> fx.Node:
-    _batch(node, dims, *FLOATS)
-    window = [*_pool_window(node, dims), _window(node, dims, "dilation", 1)]
+    batch_of(node, dims, *FLOATS)
+    window = [*pool_window(node, dims), window_of(node, dims, "dilation", 1)]
     return _on_image(node, dims, ops.max_pool2d.default, *window, node.kwargs["ceil_mode"])
 
 
 def _avg_pool(node: fx.Node) -> fx.Node:
-    _batch(node, 2, torch.float32)
+    batch_of(node, 2, torch.float32)
     require(node.kwargs["divisor_override"] is None, "it overrides the divisor")
     options = node.kwargs["ceil_mode"], node.kwargs["count_include_pad"]
-    return _on_image(node, 2, ops.avg_pool2d.default, *_pool_window(node, 2), *options)
+    return _on_image(node, 2, ops.avg_pool2d.default, *pool_window(node, 2), *options)
 
 
 def _adaptive_avg_pool(node: fx.Node) -> fx.Node:
-    _batch(node, 2, torch.float32)
-    require(_window(node, 2, "output_size", 1) == [1, 1], "its output is larger than one pixel")
+    batch_of(node, 2, torch.float32)
+    require(window_of(node, 2, "output_size", 1) == [1, 1], "its output is larger than one pixel")
     return _on_image(node, 2, ops.global_avg_pool2d.default)
 
 

@@ -27,6 +27,7 @@ from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_li
 from torch_ext._capture.process import compile_lock, quietly
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import report
+from torch_ext._passes.join import joined
 from torch_ext._runtime.compiled import CompiledGraph
 from torch_ext._runtime.gradient import Recipe, Recomputed, why_not_repeatable
 from torch_ext._runtime.ledger import GraphRecord, Ledger
@@ -164,7 +165,7 @@ class Accelerator:
     def _compile(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         traced = trace(graph, examples, self.name)
         compiled, obstacle = CompiledGraph(graph, traced), why_not_repeatable(traced.graph)
-        rewritten = compiled.build(examples)
+        rewritten = joined(compiled.build(examples))
         record = GraphRecord(report.describe(self.name, rewritten, described(graph)), report.work_of(rewritten))
         self.ledger.graphs.append(record)
         results: Any = fx.map_arg(graph.graph.output_node().args[0], lambda node: node.meta.get("example_value"))

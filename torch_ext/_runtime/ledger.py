@@ -26,9 +26,19 @@ class Ledger:
         self.eager_layers = Work()
         self.fallbacks: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self._latest_copy: weakref.ref[Ledger] | None = None
 
     def __reduce__(self) -> Any:
         return Ledger, ()  # a copy of the model starts afresh
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
+        self._latest_copy = weakref.ref(fresh := Ledger())
+        return fresh
+
+    def in_use(self) -> "Ledger":
+        """Some libraries run a copy of the model that they are given, and never the model itself."""
+        other = self._latest_copy() if self._latest_copy is not None else None
+        return self if other is None or self.graphs or self.fallbacks else other.in_use()
 
     def warn_once(self, cause: str, message: str) -> None:
         if cause not in self._warned:

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from torch_ext._library import ops
 from torch_ext._passes import nodes
 from torch_ext._passes.certainty import has_sure_dtype
-from torch_ext._passes.isolate import own
+from torch_ext._passes.isolate import is_contiguous
+from torch_ext._passes.steps import VALUES, VIEWS, Step, engine_step, step_of
 from torch_ext._runtime.format import FORMAT_VERSION
-from torch_ext._runtime.steps import VIEWS, Step, step_of
 
 Stretch = dict[fx.Node, Step]
 
@@ -19,6 +19,8 @@ Stretch = dict[fx.Node, Step]
 def _belongs(node: fx.Node, step: Step, stretch: Stretch) -> bool:
     """On their own, views are free in PyTorch, and the pooling operator takes any layout and more dtypes."""
     source = nodes.first_input(node)
+    if node.target is engine_step:
+        return True
     if step[0] == "max_pool":
         return source in stretch or (source.meta.get("channels_last", False) and has_sure_dtype(source))
     return step[0] not in VIEWS or source in stretch
@@ -39,22 +41,24 @@ def _find_stretches(graph: fx.Graph) -> list[tuple[Stretch, fx.Node]]:
 
 def _wants_planes(value: fx.Node, stretch: Stretch) -> bool:
     readers = [reader for reader in nodes.readers(value) if reader not in stretch]
-    return bool(readers) and all(reader.target is own and reader.args[1] == [0, 1, 2, 3] for reader in readers)
+    return bool(readers) and all(is_contiguous(reader) for reader in readers)
 
 
-def _program(stretch: Stretch, inputs: list[fx.Node], outputs: list[fx.Node]) -> tuple[str, list[Tensor]]:
+def _program(stretch: Stretch, inputs: list[Any], outputs: list[fx.Node]) -> tuple[str, list[Tensor]]:
     values = {node: index for index, node in enumerate([*inputs, *stretch])}
     weights: dict[Tensor, int] = {}
 
-    def spelt(item: Any) -> str:
+    def spelt(field: str, item: Any) -> str:
+        if field in VALUES:
+            return str(values[item])
         if isinstance(item, Tensor):
             return str(weights.setdefault(item, len(weights)))
-        return str(values[item] if isinstance(item, fx.Node) else int(item) if isinstance(item, bool) else item)
+        return str(int(item) if isinstance(item, bool) else item)
 
     lines = [f"torch_ext program {FORMAT_VERSION}", *["input"] * len(inputs)]
     for node, (kind, fields) in stretch.items():
         name = re.sub(r"[^\w.]", "_", node.meta.get("layer") or "", flags=re.ASCII)
-        words = [f"{field}={','.join(map(spelt, items))}" for field, items in fields.items()]
+        words = [f"{field}={','.join(spelt(field, item) for item in items)}" for field, items in fields.items()]
         lines.append(" ".join([kind, *([f"name={name}"] if name else []), *words]))
     lines += [f"output inputs={values[node]} planar={int(_wants_planes(node, stretch))}" for node in outputs]
     return "\n".join(lines), list(weights)
@@ -68,7 +72,7 @@ def _replace(stretch: Stretch, before: fx.Node) -> None:
             views_after.insert(0, node)
             del stretch[node]
     stretch = {node: step_of(node) or step for node, step in stretch.items()}  # earlier stretches have new nodes
-    sources = nodes.among([fields for _, fields in stretch.values()])
+    sources = [source for _, fields in stretch.values() for name in VALUES for source in fields.get(name, ())]
     inputs = [source for source in dict.fromkeys(sources) if source not in stretch]
     outputs = [node for node in stretch if any(user not in stretch for user in node.users)]
     text, weights = _program(stretch, inputs, outputs)

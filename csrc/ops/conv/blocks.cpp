@@ -16,7 +16,8 @@ Blocks::Blocks(const BlockRequest& request, int64_t threads)
     : extents_(request.extents), parts_(extents_), columns_(request.columns), slices_(request.slices) {
   int64_t room = larger(1, request.size);
   for (const int axis : {kWidth, kHeight, kDepth, kBatch}) {
-    const int64_t reserved = axis == kWidth ? smaller(request.rows, extents_[kHeight]) : 1;
+    const int64_t reserved = (axis == kWidth ? smaller(request.rows, extents_[kHeight]) : 1) *
+                             (axis > kDepth ? smaller(request.planes, extents_[kDepth]) : 1);
     parts_[axis] = ceil_div(extents_[axis], larger(1, room / reserved));
     room /= ceil_div(extents_[axis], parts_[axis]);
   }

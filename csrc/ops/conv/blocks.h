@@ -21,6 +21,7 @@ struct BlockRequest {
   Extents extents{};           // in pixels, or tiles
   int64_t size = 1;            // the most that one box should hold
   int64_t rows = 1;            // the height that makes a box's halo affordable
+  int64_t planes = 1;          // and the depth
   int64_t columns = 1;         // the pieces of output channels that can run apart
   int64_t slices = 1;          // the fewest slices to cut those into
   bool heavy_weights = false;  // threads had better share the input than the weights

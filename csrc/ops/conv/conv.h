@@ -19,7 +19,8 @@ Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& 
 Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const ConvProblem<Float32>& conv);
 
 // The transposed convolution whose windows map its outputs to its inputs: each holds the sizes and the
-// filter, stride and padding that the user gave. One group, no dilation, and taps >= stride.
+// filter, stride, dilation and padding that the user gave. The filter's channels count all inputs, and its batch a
+// group's outputs.
 Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem);
 
 // Sums (x - zx)(w - zw) exactly. The input's padding_pixel holds zx, and the epilogue's offset, if
@@ -40,9 +41,7 @@ struct QuantizedConv {
 Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer);
 
 // What the packings of those two depend on, beside the weight.
-inline std::string transposed_use(int64_t down, int64_t across) {
-  return "transposed " + std::to_string(down) + " " + std::to_string(across);
-}
+std::string transposed_use(const ConvShape& shape);
 inline std::string quantized_use(const Quantization& input) { return "zero point " + std::to_string(input.zero_point); }
 
 // Writes the zero-point compensation of every output as [output channel][depth][height][width].

@@ -13,7 +13,7 @@ constexpr int64_t kPixelsInPlace = 1024;   // in a box; small enough that thread
 // The kernel pads by itself, so it reads a channels-last input in place, and anything else from a patch.
 template <class T>
 bool reads_in_place(const Source<T>& input) {
-  return input.layout.channel_stride == 1 && !input.is_signed;
+  return input.layout.channel_stride == 1 && !input.is_signed && input.border == Border::constant;
 }
 
 template <class F>

@@ -80,7 +80,8 @@ class Depthwise {
                         .epilogue = output.epilogue(),
                         .output_rows = output_rows.data(),
                         .rows = rows,
-                        .output_stride = output.strides()[kWidth]});
+                        .output_stride = output.strides()[kWidth],
+                        .cold_output = !to.in_cache && !output.staged()});
     output.flush(context_);
   }
 

@@ -5,7 +5,8 @@
 namespace torch_ext {
 namespace {
 
-constexpr double kTaskWork = 400'000;  // vector multiplies; helping with less only moves data between cores
+constexpr double kTaskWork = 100'000;  // vector multiplies; helping with less only moves data between cores
+constexpr int64_t kWideLayer = 256;    // channels; its tasks stay wide enough to skip zeros
 
 template <class F>
 class DirectLayer final : public ConvLayer<F> {
@@ -19,7 +20,7 @@ class DirectLayer final : public ConvLayer<F> {
     BlockRequest request = direct_.block_request();
     if (direct_.reads_in_place(box_of(request.extents))) {  // a patch would be copied again for each task
       request.wanted_tasks = static_cast<int64_t>(std::min(direct_.work() / kTaskWork, double{INT32_MAX}));
-      request.column_step = direct_.most_sparse_panels();
+      request.column_step = problem.shape.out_channels >= kWideLayer ? direct_.most_sparse_panels() : 1;
     }
     blocks_ = Blocks(request, this->threads);
     this->tasks = blocks_.tasks();

@@ -57,6 +57,7 @@ Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatForma
 
 Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& first,
                             const ConvProblem<Float32>& second, const ConvProblem<Float32>* third) {
+  if (second.input.border != Border::constant) return nullptr;
   const auto depthwise = if_planned(context, second, Algorithm::depthwise);
   const auto expand = depthwise ? if_planned(context, first, Algorithm::direct) : std::nullopt;
   const auto project = expand && third != nullptr ? if_pointwise(context, *third) : std::nullopt;

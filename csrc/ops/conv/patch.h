@@ -60,6 +60,12 @@ inline Extents stepped(const Extents& strides, const Region& region, int64_t Pat
   return result;
 }
 
+// The pixel that a reflected or replicated border shows. Winograd's last tile may reach beyond the border.
+inline int64_t mirrored(Border border, int64_t index, int64_t size) {
+  if (border == Border::reflect) index = index < 0 ? -index : smaller(index, 2 * (size - 1) - index);
+  return bounded(index, 0, size - 1);
+}
+
 // Copies `channels` of the region into `to`.
 template <class T>
 void gather_patch(const Context& context, const ConvShape& shape, const Source<T>& source, const Region& region,
@@ -82,22 +88,30 @@ void gather_patch(const Context& context, const ConvShape& shape, const Source<T
     Extents at{};
     for (const int axis : {kBatch, kDepth, kHeight}) {
       at[axis] = region[axis].source(row[axis]);
+      if (source.border != Border::constant) at[axis] = mirrored(source.border, at[axis], shape.axes[axis].input);
       if (at[axis] < 0 || at[axis] >= shape.axes[axis].input) return pad(pixels, across.size());
     }
     for (int64_t segment = 0; segment < across.segments; ++segment, pixels += across.length * layout.strides[kWidth]) {
       const int64_t origin = across.origin + segment * across.segment_step;
       const Range inside = indices_inside(origin, across.step, across.length, shape.axes[kWidth].input);
-      pad(pixels, inside.begin);
-      if (inside.size() > 0) {
-        at[kWidth] = origin + inside.begin * across.step;
+      const auto copy = [&](int64_t first, int64_t from_pixel, int64_t width) {
+        at[kWidth] = from_pixel;
         const T* from =
             source.data + offset_of(at, source.layout.strides) + channels.begin * source.layout.channel_stride;
-        const int64_t step = inside.size() > 1 ? across.step * source.layout.strides[kWidth] : 0;
+        const int64_t step = width > 1 ? across.step * source.layout.strides[kWidth] : 0;
         copy_matrix<T>(context, {from, step, source.layout.channel_stride},
-                       {pixels + inside.begin * layout.strides[kWidth], layout.strides[kWidth], layout.channel_stride},
-                       inside.size(), count);
-      }
-      pad(pixels + inside.end * layout.strides[kWidth], across.length - inside.end);
+                       {pixels + first * layout.strides[kWidth], layout.strides[kWidth], layout.channel_stride}, width,
+                       count);
+      };
+      const auto fill = [&](Range outside) {
+        if (source.border == Border::constant)
+          return pad(pixels + outside.begin * layout.strides[kWidth], outside.size());
+        for (int64_t x = outside.begin; x < outside.end; ++x)
+          copy(x, mirrored(source.border, origin + x * across.step, shape.axes[kWidth].input), 1);
+      };
+      fill({0, inside.begin});
+      if (inside.size() > 0) copy(inside.begin, origin + inside.begin * across.step, inside.size());
+      fill({inside.end, across.length});
     }
   });
 }

@@ -99,10 +99,10 @@ double planar_cost(const PlanRequest& request, const Work& work) {
 double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
   const ConvShape& shape = request.shape;
   const Window& depth = shape.axes[kDepth];
-  if (depth.taps != 1 || depth.stride != 1 || depth.dilation != 1) return kImpossible;
+  if ((depth.taps != 1 && request.unit != 1) || depth.stride != 1 || depth.dilation != 1) return kImpossible;
   auto tiles = static_cast<double>(shape.axes[kBatch].output * depth.output);
-  double transformed = tiles;
-  double pieces = 1;
+  auto pieces = static_cast<double>(depth.taps);
+  double transformed = tiles * (1 + (pieces - 1) / static_cast<double>(smaller(depth.output, kWinogradPlanes)));
   double phases = 1;
   for (const int axis : {kHeight, kWidth}) {
     const Window& window = shape.axes[axis];

@@ -9,6 +9,9 @@ namespace torch_ext {
 
 enum class Algorithm : uint8_t { direct, depthwise, planar, winograd };
 
+// Of a volume, in one box of Winograd tiles. Those at its ends are transformed for the next box too.
+inline constexpr int64_t kWinogradPlanes = 8;
+
 struct Plan {
   Algorithm algorithm = Algorithm::direct;
   int tile = 0;     // in kWinogradTiles

@@ -145,6 +145,7 @@ class Planar final : public ConvLayer<F> {
       const Scratch<T> results(channels.size() * layout.channel_stride);
       Repeated<typename F::Real> scale;
       Repeated<typename F::Real> bias;
+      Repeated<typename F::Real> slopes;
       Repeated<int32_t> offset;
       for (int64_t plane = 0; plane < channels.size(); ++plane) {
         const int64_t start = plane * layout.channel_stride;
@@ -153,6 +154,7 @@ class Planar final : public ConvLayer<F> {
         epilogue.scale = scale.of(whole.scale, channels.begin + plane);
         epilogue.bias = bias.of(whole.bias, channels.begin + plane);
         if constexpr (F::kInteger) epilogue.offset = offset.of(whole.offset, channels.begin + plane);
+        if constexpr (!F::kInteger) epilogue.slopes = slopes.of(whole.slopes, channels.begin + plane);
         if (whole.residual != nullptr) epilogue.residual = &residual[start];
         kernels_.finish({sums + start, lanes, ceil_div(pixels, lanes), lanes, nullptr, lanes}, epilogue);
       }

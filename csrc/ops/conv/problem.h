@@ -7,12 +7,15 @@ namespace torch_ext {
 
 class PackedWeights;
 
+enum class Border : uint8_t { constant, reflect, replicate };
+
 template <class T>
 struct Source {
   const T* data = nullptr;
   Layout layout;
   const T* padding_pixel = nullptr;  // what padding stands for in each channel; null for zero
   bool is_signed = false;            // int8, which staging shifts by 128 into uint8
+  Border border = Border::constant;
 };
 
 // Plain weights, as the user holds them.

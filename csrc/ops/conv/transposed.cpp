@@ -1,5 +1,8 @@
 // At stride s, every s-th output of a transposed convolution is an ordinary convolution of the input
 // with every s-th tap, reversed. No zero is inserted, and none is multiplied.
+#include <numeric>
+#include <utility>
+
 #include "ops/conv/conv.h"
 
 namespace torch_ext {
@@ -9,50 +12,93 @@ namespace {
 struct Phases final : Layer {
   struct Phase {
     Prepared layer;
-    int64_t first_output;
+    int64_t first_input, first_output;
   };
 
   void run(int64_t task, const Buffers& buffers) const override {
-    const auto& [layer, first_output] = phases[task % std::ssize(phases)];
+    const auto& [layer, first_input, first_output] = phases[task % std::ssize(phases)];
     if (task / std::ssize(phases) >= layer->tasks) return;
-    layer->run(task / std::ssize(phases),
-               {.inputs = buffers.inputs, .output = static_cast<float*>(buffers.output) + first_output});
+    const void* input = static_cast<const float*>(buffers.inputs[0]) + first_input;
+    const auto* residual = static_cast<const float*>(buffers.residual);
+    layer->run(task / std::ssize(phases), {.inputs = &input,
+                                           .residual = residual != nullptr ? residual + first_output : nullptr,
+                                           .output = static_cast<float*>(buffers.output) + first_output});
   }
 
   std::vector<Phase> phases;
 };
 
+// The convolution that makes the outputs from `phase` on. Where no tap reaches them, it has no input channels.
+ConvProblem<Float32> phase_of(ConvProblem<Float32> part, const Extents& phase) {
+  const auto* weights = static_cast<const float*>(part.filter.data);
+  for (const int axis : {kDepth, kHeight, kWidth}) {
+    const Window whole = part.shape.axes[axis];
+    const int64_t tap_step = whole.stride / std::gcd(whole.stride, whole.dilation);
+    int64_t first_tap = 0;
+    const auto reach = [&](int64_t tap) { return phase[axis] + whole.padding - tap * whole.dilation; };
+    while (first_tap < whole.taps && reach(first_tap) % whole.stride != 0) ++first_tap;
+    if (first_tap == whole.taps) part.shape.in_channels = 0;
+    const int64_t taps = larger(1, ceil_div(whole.taps - first_tap, tap_step));
+    const int64_t last_tap = smaller(first_tap + (taps - 1) * tap_step, whole.taps - 1);
+    part.shape.axes[axis] = {.input = whole.input,
+                             .output = ceil_div(whole.output - phase[axis], whole.stride),
+                             .taps = taps,
+                             .dilation = taps == 1 ? 1 : tap_step * whole.dilation / whole.stride,
+                             .padding = -reach(last_tap) / whole.stride};
+    weights += last_tap * part.filter.layout.strides[axis];
+    part.filter.layout.strides[axis] *= -tap_step;
+    part.output.strides[axis] *= whole.stride;
+    part.filter.part = part.filter.part * whole.taps + last_tap;
+  }
+  part.filter.data = weights;
+  return part;
+}
+
+// A group's filters do not follow those of the one before, unless each group has only one.
+ConvProblem<Float32> group_of(ConvProblem<Float32> part, int64_t group) {
+  const ConvShape whole = part.shape;
+  const int64_t group_stride = whole.group_inputs() * part.filter.layout.channel_stride;
+  if (whole.group_outputs() == 1) {
+    part.filter.layout.strides[kBatch] = group_stride;
+    return part;
+  }
+  part.shape = {whole.axes, whole.group_inputs(), whole.group_outputs()};
+  part.filter.data = static_cast<const float*>(part.filter.data) + group * group_stride;
+  part.filter.part = group;
+  for (const float** terms : {&part.epilogue.scale, &part.epilogue.bias, &part.epilogue.slopes}) {
+    if (*terms != nullptr) *terms += group * whole.group_outputs();
+  }
+  return part;
+}
+
 }  // namespace
 
 Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
-  auto whole_layer = std::make_unique<Phases>();
-  const int64_t phases_down = smaller(problem.shape.axes[kHeight].stride, problem.shape.axes[kHeight].output);
-  const int64_t phases_across = smaller(problem.shape.axes[kWidth].stride, problem.shape.axes[kWidth].output);
-  for (int64_t index = 0; index < phases_down * phases_across; ++index) {
-    const Extents phase{0, 0, index / phases_across, index % phases_across};
-    ConvProblem<Float32> part = problem;
-    const auto* weights = static_cast<const float*>(problem.filter.data);
-    for (const int axis : {kHeight, kWidth}) {
-      const Window& whole = problem.shape.axes[axis];
-      const int64_t first_tap = (phase[axis] + whole.padding) % whole.stride;
-      const int64_t taps = ceil_div(whole.taps - first_tap, whole.stride);
-      part.shape.axes[axis] = {.input = whole.input,
-                               .output = ceil_div(whole.output - phase[axis], whole.stride),
-                               .taps = taps,
-                               .padding = taps - 1 - (phase[axis] + whole.padding) / whole.stride};
-      weights += (first_tap + (taps - 1) * whole.stride) * problem.filter.layout.strides[axis];
-      part.filter.layout.strides[axis] *= -whole.stride;
-      part.output.strides[axis] *= whole.stride;
-      part.filter.part = (part.filter.part * whole.taps + first_tap) * whole.taps + whole.stride;
+  const ConvShape& shape = problem.shape;
+  auto whole = std::make_unique<Phases>();
+  Extents phases{shape.group_outputs() == 1 ? 1 : shape.groups};
+  for (const int axis : {kDepth, kHeight, kWidth})
+    phases[axis] = smaller(shape.axes[axis].stride, shape.axes[axis].output);
+  for_each_row(phases, [&](Extents phase) {
+    const int64_t group = std::exchange(phase[kBatch], 0);
+    for (; phase[kWidth] < phases[kWidth]; ++phase[kWidth]) {
+      Prepared layer = prepare_float_conv<float>(context, phase_of(group_of(problem, group), phase));
+      whole->tasks = larger(whole->tasks, layer->tasks * volume(phases));
+      whole->threads = larger(whole->threads, layer->threads);
+      whole->algorithm = layer->algorithm;
+      whole->phases.push_back(
+          {std::move(layer), group * shape.group_inputs() * problem.input.layout.channel_stride,
+           offset_of(phase, problem.output.strides) + group * shape.group_outputs() * problem.output.channel_stride});
     }
-    part.filter.data = weights;
-    Prepared layer = prepare_float_conv<float>(context, part);
-    whole_layer->tasks = larger(whole_layer->tasks, layer->tasks * phases_down * phases_across);
-    whole_layer->threads = larger(whole_layer->threads, layer->threads);
-    whole_layer->algorithm = layer->algorithm;
-    whole_layer->phases.push_back({std::move(layer), offset_of(phase, problem.output.strides)});
-  }
-  return whole_layer;
+  });
+  return whole;
+}
+
+std::string transposed_use(const ConvShape& shape) {
+  std::string use = "transposed " + std::to_string(shape.groups);
+  for (const Window& window : shape.axes)
+    use += " " + std::to_string(window.stride / std::gcd(window.stride, window.dilation));
+  return use;
 }
 
 }  // namespace torch_ext

@@ -1,11 +1,13 @@
 // Winograd convolution, one box of tiles at a time: transform its input, multiply at each point of the
 // tile, and transform back. A dilated convolution is an undilated one on each phase of the image.
 // A strided one is an unstrided one on cells of stride x stride pixels, whose channels are laid side by side.
+// Along the depth of a volume, each tap is a piece of its own, so planes share their transforms.
 #include "ops/conv/algorithms.h"
 #include "ops/conv/direct.h"
 #include "ops/conv/output_block.h"
 #include "ops/conv/panel_weights.h"
 #include "ops/conv/patch.h"
+#include "ops/conv/plan.h"
 
 namespace torch_ext {
 namespace {
@@ -54,6 +56,7 @@ class WinogradConv final : public ConvLayer<F> {
         {.extents = tiles_,
          .size = (streamed ? kManyTiles : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
          .rows = pieces_[kHeight],
+         .planes = pieces_[kDepth] > 1 ? kWinogradPlanes : 1,
          .columns = panels_.count(),
          .heavy_weights = streamed && shape_.group_outputs() > volume(tiles_)},
         phases % threads.count == 0 ? 1 : threads.count);
@@ -72,9 +75,10 @@ class WinogradConv final : public ConvLayer<F> {
   // The taps of a piece that meet one pixel of each cell, of which `plain` holds `count` weights each. Null is zero.
   void list_taps(int64_t piece, int64_t pixel, const Real* plain, int64_t count, const Real** taps) const {
     const Extents filter = shape_.filter();
+    plain += piece / (pieces_[kHeight] * pieces_[kWidth]) * filter[kHeight] * filter[kWidth] * count;
     for (int down = 0; down < tile_.vertical.taps; ++down) {
       for (int across = 0; across < tile_.horizontal.taps; ++across) {
-        const int64_t cell_y = piece / pieces_[kWidth] * tile_.vertical.taps + down;
+        const int64_t cell_y = piece / pieces_[kWidth] % pieces_[kHeight] * tile_.vertical.taps + down;
         const int64_t cell_x = piece % pieces_[kWidth] * tile_.horizontal.taps + across;
         const int64_t y = cell_y * cell_[kHeight] + pixel / cell_[kWidth];
         const int64_t x = cell_x * cell_[kWidth] + pixel % cell_[kWidth];
@@ -225,14 +229,26 @@ class WinogradConv final : public ConvLayer<F> {
       return Window{cells * cell_[axis], outputs, shape_.axes[axis].taps, cell_[axis]};
     };
     const Extents& strides = patch.strides();
+    Extents planes = tiles;
+    planes[kDepth] += pieces_[kDepth] - 1;
+    const Extents plane_strides = dense_strides(planes, 1);
+    const Scratch<bool> in_plane(volume(planes));
     for (int64_t channel = 0; channel < strides[kWidth]; channel += shape_.group_inputs()) {
-      for_each_row(tiles, [&](Extents row) {
+      for_each_row(planes, [&](Extents row) {
+        bool* const flags = &in_plane[offset_of(row, plane_strides)];
         const int64_t top = row[kHeight] * tile_.vertical.outputs;
         row[kHeight] = top * cell_[kHeight];
         context_.template floats<Real>().find_outliers(
             {patch.data() + offset_of(row, strides) + channel, strides[kHeight], strides[kWidth], shape_.group_inputs(),
              tile_window(kHeight, smaller(tile_.vertical.outputs, pixels[kHeight] - top)),
-             tile_window(kWidth, tile_.horizontal.outputs), pixels[kWidth], uneven});
+             tile_window(kWidth, tile_.horizontal.outputs), pixels[kWidth], flags});
+      });
+      for_each_row(tiles, [&](const Extents& row) {
+        const bool* flags = &in_plane[offset_of(row, plane_strides)];
+        std::copy_n(flags, tiles[kWidth], uneven);
+        for (int64_t z = 1; z < pieces_[kDepth]; ++z) {
+          for (int64_t x = 0; x < tiles[kWidth]; ++x) uneven[x] |= flags[z * plane_strides[kDepth] + x];
+        }
         uneven += tiles[kWidth];
       });
     }

@@ -27,7 +27,7 @@ RowsJob<T> rows_of(const void* data, const Operand& input, Range block, int64_t 
 bool is_flat(const Elementwise& problem) {
   const Operand& input = problem.inputs[0];
   return problem.inputs.size() == 1 && problem.scale == nullptr && problem.shift == nullptr && !problem.gated &&
-         input.stride == input.channels && problem.output_stride == input.channels;
+         problem.slopes == nullptr && input.stride == input.channels && problem.output_stride == input.channels;
 }
 
 Pass flat_pass(const Context& context, Elementwise problem, int64_t rows, int64_t length) {
@@ -81,7 +81,7 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
       kernels.float32.product.finish(
           rows_of<float>(data, input, block, stride, channel),
           {static_cast<float*>(buffers.output) + (block.begin - first_stored) * stride, scale, p.shift,
-           residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation});
+           residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation, p.slopes});
     });
   }
   const auto [whole, factor] = requantization(p.output_quantization, p.residual_quantization, p.activation);

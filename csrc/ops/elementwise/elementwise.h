@@ -37,6 +37,7 @@ struct Elementwise {
   Activation activation;
   int64_t output_stride = 0;
   std::optional<Quantization> output_quantization = std::nullopt;
+  const float* slopes = nullptr;  // PReLU's, where nothing is quantized
 };
 
 class Pass {

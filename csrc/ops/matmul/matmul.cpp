@@ -14,6 +14,7 @@ constexpr int64_t kRowsPerVector = 48;       // of a, for each vector of a panel
 constexpr int64_t kBlockBytes = 1 << 20;     // of packed b, for each thread
 constexpr int64_t kInPlaceBytes = 32 << 10;  // a b that fits L1 needs no packing
 constexpr int64_t kFewRows = 8;              // one register tile: a panel is read once, so packing it gains nothing
+constexpr int64_t kMostDotRows = 4;
 
 template <class T>
 Product<T> items_of(Product<T> product, Range items) {
@@ -41,6 +42,29 @@ void narrow_products(const Context& context, const Product<T>& product) {
                    part.batch * product.columns);
     part.b = {staged.data(), product.columns, width, 1};
     kernel(part);
+  }
+}
+
+// A few rows times a transposed b, each of whose columns would be packed only to be used once.
+template <class T>
+void dot_products(const Context& context, const Product<T>& p, Range columns) {
+  constexpr int64_t kColumns = 32;  // that stay in cache for the next row
+  const FloatKernels<T>& kernels = context.floats<T>();
+  std::array<T, kColumns> dots;
+  std::array<T, kColumns> alphas;
+  alphas.fill(p.alpha);
+  for (int64_t item = 0; item < p.batch; ++item) {
+    for (int64_t first = columns.begin; first < columns.end; first += kColumns) {
+      const int64_t count = smaller(kColumns, columns.end - first);
+      for (int64_t row = 0; row < p.rows; ++row) {
+        kernels.row_dots({p.a.data + item * p.a.batch_stride + row * p.a.row_stride,
+                          p.b.data + item * p.b.batch_stride + first * p.b.column_stride, p.b.column_stride, count,
+                          p.depth, dots.data()});
+        T* c = p.c.data + item * p.c.batch_stride + row * p.c.row_stride + first;
+        kernels.product.finish({dots.data(), 0, 1, count},
+                               {c, alphas.data(), nullptr, p.beta != 0 ? c : nullptr, p.beta, {}});
+      }
+    }
   }
 }
 
@@ -156,7 +180,12 @@ void matmul(const Context& context, const Product<T>& product) {
   const Threads threads =
       context.threads.worth(static_cast<double>(product.batch * (product.rows + kFewRows)) *
                             static_cast<double>(product.depth * panels.padded_columns()) / kernels.lanes);
+  const bool by_dots = product.rows <= kMostDotRows && product.depth >= 2 * kernels.lanes &&
+                       product.a.column_stride == 1 && product.b.row_stride == 1 && !context.strict;
   const auto run = [&](const Product<T>& part, Range part_panels) {
+    if (by_dots)
+      return dot_products(context, part,
+                          {panels.columns(part_panels.begin).begin, panels.columns(part_panels.end - 1).end});
     if (narrow) return narrow_products(context, part);
     WideProducts<T>(context, part).run(part_panels);
   };

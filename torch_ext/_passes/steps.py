@@ -8,11 +8,69 @@ from torch import Tensor, fx
 
 from torch_ext._library import ops
 from torch_ext._passes import nodes
+from torch_ext._passes.certainty import has_sure_dtype
 
 aten = torch.ops.aten
 Step = tuple[str, dict[str, Any]]  # its kind, and its fields: numbers, nodes for values, and tensors for weights
-VALUES = ("inputs", "residual", "gate")
+VALUES = ("inputs", "residual", "gate", "mask")
 VIEWS = ("slice", "flatten", "unflatten")
+
+
+def engine_step(**fields: Any) -> Tensor:
+    """The target of a node that no single operator stands for. Its arguments are a step's fields, and its `kind`."""
+    raise NotImplementedError("only a program can run this")
+
+
+engine_step.namespace = "torch_ext"  # type: ignore[attr-defined]
+
+
+def add_step(like: fx.Node, kind: str, inputs: list[Any], sizes: Any = None, **fields: Any) -> fx.Node:
+    step = nodes.add(like, engine_step, inputs=inputs, kind=kind, **fields, sizes=sizes)
+    step.meta |= {"channels_last": is_image(step), "fused": (), "label": getattr(nodes.packet(like), "__name__", kind)}
+    return step
+
+
+def add_helper(like: fx.Node, target: Any, *args: Any, sizes: Any = (), **kwargs: Any) -> fx.Node:
+    """A node that is no part of the layer's own work, such as a view."""
+    node = nodes.add(like, target, *args, sizes=sizes, **kwargs)
+    node.meta |= {"multiply_adds": 0, "channels_last": False, "fused": ()}
+    return node
+
+
+def is_image(node: Any) -> bool:
+    """To the engine, whose other values are rows."""
+    return len(nodes.shape(node)) in (4, 5)
+
+
+def channel_dim(node: Any) -> int:
+    return 1 if is_image(node) else len(nodes.shape(node)) - 1
+
+
+def is_channels_last(node: Any) -> bool:
+    if nodes.calls(node, aten.slice.Tensor):
+        return is_channels_last(nodes.first_input(node))
+    return is_image(node) and node.meta.get("channels_last", nodes.is_ours(node))
+
+
+def is_float(value: Any) -> bool:
+    """In every call, and with a dimension."""
+    if isinstance(value, Tensor):
+        return value.dtype == torch.float32 and value.layout == torch.strided and value.dim() > 0
+    is_sure = isinstance(value, fx.Node) and (has_sure_dtype(value) or nodes.is_ours(value))
+    return is_sure and nodes.dtype(value) == torch.float32 and nodes.has_sure_rank(value) and bool(nodes.shape(value))
+
+
+def require_float(*values: Any) -> None:
+    for value in values:
+        if isinstance(value, fx.Node):
+            nodes.require_dtype(value, torch.float32)
+            nodes.require_sure_rank(value)
+        nodes.require(is_float(value), "its input need not be a float32 array in every call")
+
+
+def require_constant(*terms: Any) -> None:
+    nodes.require(not nodes.among(terms), "its parameters are computed in each call")
+    require_float(*(term for term in terms if term is not None))
 
 
 def _window(values: Any, *names: str) -> dict[str, Any]:
@@ -42,7 +100,7 @@ def _conv(node: Any) -> Step:
 
 
 def _linear(node: Any) -> Step | None:
-    if len(nodes.shape(node)) in (0, 4):  # to the engine, four dimensions are an image
+    if not nodes.shape(node) or is_image(node):
         return None
     return "int8_linear" if "weight_scale" in node.kwargs else "linear", _weighted(node.kwargs)
 
@@ -75,9 +133,11 @@ def _pass(node: Any) -> Step:
 def _slice(node: Any) -> Step | None:
     source, dim, start, end, step = node.kwargs.values()
     sizes = nodes.shape(source)
-    if len(sizes) != 4 or dim not in (1, -3) or step != 1 or nodes.among([start, end]) or not nodes.is_fixed(sizes[1]):
+    if not sizes or dim % len(sizes) != channel_dim(source) or not nodes.is_fixed(sizes[dim]):
         return None
-    first, last, _ = slice(start, end).indices(int(sizes[1]))
+    if step != 1 or nodes.among([start, end]):
+        return None
+    first, last, _ = slice(start, end).indices(int(sizes[dim]))
     return "slice", {"inputs": source, "channels": [first, max(first, last)]}
 
 
@@ -109,16 +169,41 @@ SPELLINGS: dict[Any, Callable[[Any], Step | None]] = {
 }
 
 
+def _as_lists(fields: Any) -> dict[str, list[Any]]:
+    return {name: list(v) if isinstance(v, list | tuple) else [v] for name, v in fields.items() if v is not None}
+
+
 def step_of(node: fx.Node) -> Step | None:
     """Each field is a list. None if the node stays an operator of its own, as one in float64 does."""
+    if node.target is engine_step:
+        fields = _as_lists(node.kwargs)
+        return fields.pop("kind")[0], fields
     if not nodes.calls(node, *SPELLINGS) or not nodes.has_sure_rank(node):
         return None
     if nodes.dtype(node) not in (torch.float32, None) or (step := SPELLINGS[node.target](node)) is None:
         return None
-    fields = {name: list(v) if isinstance(v, list | tuple) else [v] for name, v in step[1].items() if v is not None}
+    fields = _as_lists(step[1])
     for name, items in fields.items():
         if any(isinstance(item, fx.Node) != (name in VALUES) for item in items):
             return None  # a constant for an input, or a weight that is computed in each call
         if any(isinstance(item, Tensor) and name == "scale" and item.dim() != 1 for item in items):
             return None
     return step[0], fields
+
+
+def sole_source(source: Any, node: fx.Node, *kinds: str) -> dict[str, Any] | None:
+    """The fields of a float32 step of one of these kinds, if only `node` reads its values."""
+    step = step_of(source) if isinstance(source, fx.Node) and not source.meta.get("pinned") else None
+    if step is None or step[0] not in kinds or nodes.readers(source) != [node]:
+        return None
+    return None if step[1].keys() & {"ranges", "output_range"} else step[1]
+
+
+def extended(source: fx.Node, by: fx.Node, **changes: Any) -> fx.Node:
+    """Gives the step at `source` more fields, for the work of node `by`. Returns the node that then stands for it."""
+    kind, fields = step_of(source)  # type: ignore[misc]
+    step = nodes.add(source, engine_step, **(fields | changes), kind=kind)
+    step.meta["label"] = nodes.label(source)
+    step.meta["fused"] = (*source.meta.get("fused", ()), nodes.label(by))
+    nodes.replace(source, step)
+    return step

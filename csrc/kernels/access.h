@@ -1,0 +1,46 @@
+// Reads and writes a run of elements as whole vectors, and one that may be partial.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+struct WholeVector {
+  template <class V>
+  V read(const void* from) const {
+    return load<V>(from);
+  }
+  template <class V>
+  void write(void* to, V value) const {
+    store(to, value);
+  }
+  Floats inside(Floats value, Floats) const { return value; }
+};
+
+struct PartialVector {
+  int64_t count;
+  template <class V>
+  V read(const void* from) const {
+    return load_first<V>(from, count);
+  }
+  template <class V>
+  void write(void* to, V value) const {
+    store_first(to, value, count);
+  }
+  // `other` in the lanes that lie beyond the run.
+  Floats inside(Floats value, Floats other) const {
+    return lane_indices<Ints>() < static_cast<int32_t>(count) ? value : other;
+  }
+};
+
+// Calls visit(access, index) for each vector of a run of floats.
+template <class Visit>
+inline void along(int64_t count, Visit&& visit) {
+  int64_t index = 0;
+  for (; index + kLanes<float> <= count; index += kLanes<float>) visit(WholeVector{}, index);
+  if (index < count) visit(PartialVector{count - index}, index);
+}
+
+inline Floats read(auto access, const float* from) { return access.template read<Floats>(from); }
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

@@ -1,0 +1,140 @@
+// The arguments of the kernels that work on rows of float32, with no weights to pack. Strides count elements.
+#pragma once
+
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "kernels/formats.h"
+
+namespace torch_ext {
+
+// output = activation((x - mean) / deviation * weight + bias) for each row of x = input + residual.
+struct NormJob {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  const float* residual = nullptr;  // it lies like the output
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  Range rows;
+  int64_t columns = 0;
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  int64_t span = 1;    // adjacent columns that share a weight, as the pixels of a plane do
+  int64_t groups = 1;  // rows that follow each other with weights of their own
+  float epsilon = 0;
+  bool centred = true;  // an RMS norm takes the mean for 0
+  Activation activation;
+};
+
+// For each channel of some pixels: a value to measure from, the mean from there, and the sum of squared deviations.
+struct MomentsJob {
+  const float* input = nullptr;
+  int64_t stride = 0;
+  int64_t pixels = 0;
+  int64_t channels = 0;
+  float* moments = nullptr;  // [3][channels]
+};
+
+// output = activation((input - centre) * scale + shift), with terms for each channel.
+struct CentringJob {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  int64_t pixels = 0;
+  int64_t channels = 0;
+  const float* terms = nullptr;  // [3][channels]
+  Activation activation;
+};
+
+// Over each of the rows, or else over each of the columns.
+struct SoftmaxJob {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// Turns one block of attention's scores into weights, and brings the sums of earlier blocks to the same scale.
+struct ScoresJob {
+  float* scores = nullptr;  // rows of whole vectors
+  int64_t stride = 0;
+  int64_t rows = 0;
+  int64_t keys = 0;
+  int64_t visible = 0;  // keys, to the first row. Each further row sees one more
+  const float* mask = nullptr;
+  int64_t mask_stride = 0;
+  bool mask_replaces = false;  // an infinite mask hides a NaN, as masked_fill does
+  float* peaks = nullptr;      // for each row, the largest score so far
+  float* totals = nullptr;     // and the sum of its weights
+  float* sums = nullptr;       // and of its weighted values, in whole vectors
+  int64_t sums_stride = 0;
+};
+
+// output[r] is the dot product of `vector` and row r of `matrix`.
+template <class T>
+struct DotsJob {
+  const T* vector = nullptr;
+  const T* matrix = nullptr;
+  int64_t stride = 0;
+  int64_t rows = 0;
+  int64_t depth = 0;
+  T* output = nullptr;
+};
+
+enum class Arithmetic : uint8_t { add, subtract, multiply, divide };
+
+// output = activation(left activation(left) op right activation(right)). A stride of 0 broadcasts.
+struct ArithmeticJob {
+  struct Side {
+    const float* data = nullptr;
+    int64_t row_stride = 0;
+    int64_t column_stride = 0;
+    Activation activation;
+  };
+  Side left, right;
+  Arithmetic operation = Arithmetic::add;
+  Activation activation;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// Pixel x of a dense row is input pixel lower[x], moved towards upper[x] by shares[x]. Nearest has no shares.
+struct StretchJob {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  int64_t input_width = 0;
+  int64_t channels = 0;
+  const int32_t* lower = nullptr;  // both rise
+  const int32_t* upper = nullptr;
+  const float* shares = nullptr;
+  int64_t width = 0;
+  float* output = nullptr;
+};
+
+// A weighted sum of one, two or four dense rows of pixels.
+struct BlendJob {
+  const float* rows[4] = {};
+  float weights[4] = {};
+  int64_t count = 1;
+  int64_t channels = 0;
+  float* output = nullptr;
+  int64_t pixels = 1;
+  int64_t output_stride = 0;
+};
+
+// One step of one sequence. The gates lie in PyTorch's order, and come in two parts: the input's and the state's.
+struct CellJob {
+  const float* from_input = nullptr;
+  const float* from_state = nullptr;
+  int64_t size = 0;
+  float* hidden = nullptr;
+  float* cell = nullptr;  // null in a GRU
+  float* output = nullptr;
+};
+
+}  // namespace torch_ext

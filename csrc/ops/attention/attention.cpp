@@ -1,0 +1,249 @@
+#include "ops/attention/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/memory.h"
+#include "ops/copy.h"
+#include "ops/panels.h"
+
+namespace torch_ext {
+namespace {
+
+// These are fixed, so that no blocking changes a bit.
+constexpr int64_t kMostKeys = 320;  // of a block; its keys, values and scores stay in L2
+constexpr int64_t kScoreRows = 48;  // that are scored at a time
+constexpr int64_t kMostRows = 384;  // of a task, which packs each block of keys once
+constexpr int64_t kFewQueries = 3;  // packing would cost them more than it saves
+constexpr int64_t kOneRun = 0;
+constexpr int64_t kLine = kCacheLine / sizeof(float);
+
+// Some queries of one head, with their running maxima and sums.
+class Task {
+ public:
+  Task(const Context& context, const Attention& problem, const Buffers& buffers, int64_t sample, int64_t head,
+       Range rows)
+      : context_(context),
+        kernels_(context.products<Float32>()),
+        p_(problem),
+        buffers_(buffers),
+        sample_(sample),
+        head_(head),
+        rows_(rows),
+        value_panels_(kernels_, p_.value_depth),
+        block_(round_up(ceil_div(p_.keys, larger(1, ceil_div(p_.keys, kMostKeys))), kLine)),
+        score_stride_((block_ / kLine | 1) * kLine),
+        sums_stride_(value_panels_.padded_columns()),
+        queries_(rows.size() * p_.depth),
+        keys_(block_ * p_.depth),
+        values_(block_ * sums_stride_),
+        scores_(kScoreRows * score_stride_),
+        mask_(p_.mask == Mask::none ? 0 : kScoreRows * block_),
+        sums_(rows.size() * sums_stride_),
+        peaks_(rows.size()),
+        totals_(rows.size()),
+        offsets_(2 * kScoreRows) {
+    copy_matrix<float>(context, {input(0, p_.query, p_.heads, rows.begin), p_.query.token, p_.query.column},
+                       {queries_.data(), p_.depth, 1}, rows.size(), p_.depth);
+    context.rows().blend({{queries_.data()}, {p_.scale}, 1, rows.size() * p_.depth, queries_.data()});
+    std::fill_n(sums_.data(), rows.size() * sums_stride_, 0.0F);
+    std::fill_n(peaks_.data(), rows.size(), -INFINITY);
+    std::fill_n(totals_.data(), rows.size(), 0.0F);
+    for (int64_t row = 0; row < kScoreRows; ++row) {
+      offsets_[row] = row * p_.depth;
+      offsets_[kScoreRows + row] = row * score_stride_;
+    }
+  }
+
+  void run() const {
+    for (int64_t first = 0; first < (p_.causal ? smaller(p_.keys, rows_.end) : p_.keys); first += block_) {
+      const Range keys{first, smaller(p_.keys, first + block_)};
+      if (!is_few()) pack_keys(keys);
+      if (!reads_values_in_place()) pack_values(keys);
+      for (int64_t top = rows_.begin; top < rows_.end; top += kScoreRows) {
+        const Range rows{top, smaller(rows_.end, top + kScoreRows)};
+        const int64_t seen = (p_.causal ? smaller(keys.end, rows.end) : keys.end) - first;
+        if (seen <= 0) continue;
+        is_few() ? score_in_place(rows, {first, first + seen}) : score(rows, keys, seen);
+        weigh(rows, {first, first + seen});
+        add_values(rows, keys, seen);
+      }
+    }
+    for (int64_t row = 0; row < rows_.size(); ++row) {
+      const bool is_empty = totals_[row] == 0 && (!p_.spelt_out || p_.keys == 0);
+      float* output = static_cast<float*>(buffers_.output) + p_.output.at(sample_, head_, rows_.begin + row);
+      context_.rows().blend(
+          {{&sums_[row * sums_stride_]}, {is_empty ? 0 : 1 / totals_[row]}, 1, p_.value_depth, output});
+    }
+  }
+
+ private:
+  bool is_few() const { return p_.queries <= kFewQueries; }
+  bool reads_values_in_place() const { return is_few() && p_.value.column == 1 && sums_stride_ == p_.value_depth; }
+
+  const float* input(int index, const HeadStrides& strides, int64_t heads, int64_t token) const {
+    return static_cast<const float*>(buffers_.inputs[index]) + strides.at(sample_, head_ / (p_.heads / heads), token);
+  }
+
+  // Writes `depth` rows of each panel's columns, padded with zeros.
+  void pack(const Panels& panels, Strided<const float> from, int64_t depth, float* to) const {
+    for (int64_t panel = 0; panel < panels.count(); ++panel) {
+      const Range columns = panels.columns(panel);
+      float* const packed = to + columns.begin * depth;
+      if (columns.size() != panels.width(panel)) std::fill_n(packed, panels.width(panel) * depth, 0.0F);
+      copy_matrix<float>(context_,
+                         {from.data + columns.begin * from.column_stride, from.row_stride, from.column_stride},
+                         {packed, panels.width(panel), 1}, depth, columns.size());
+    }
+  }
+
+  void pack_keys(Range keys) const {
+    pack({kernels_, keys.size()}, {input(1, p_.key, p_.key_heads, keys.begin), p_.key.column, p_.key.token}, p_.depth,
+         keys_.data());
+  }
+
+  void pack_values(Range keys) const {
+    pack(value_panels_, {input(2, p_.value, p_.value_heads, keys.begin), p_.value.token, p_.value.column}, keys.size(),
+         values_.data());
+  }
+
+  void score(Range rows, Range keys, int64_t seen) const {
+    const Panels panels(kernels_, keys.size());
+    for (int64_t panel = 0; panel < panels.count() && panels.columns(panel).begin < seen; ++panel) {
+      const Range columns = panels.columns(panel);
+      multiply_in_chunks<Float32>({.input = &queries_[(rows.begin - rows_.begin) * p_.depth],
+                                   .input_rows = offsets_.data(),
+                                   .rows = rows.size(),
+                                   .runs = &kOneRun,
+                                   .run_count = 1,
+                                   .run_length = p_.depth,
+                                   .weights = &keys_[columns.begin * p_.depth],
+                                   .weight_stride = panels.width(panel),
+                                   .columns = columns.size(),
+                                   .sums = &scores_[columns.begin],
+                                   .sums_stride = score_stride_},
+                                  kernels_.gemm);
+    }
+  }
+
+  void score_in_place(Range rows, Range keys) const {
+    Strided<const float> matrix{input(1, p_.key, p_.key_heads, keys.begin), p_.key.token, p_.key.column};
+    if (matrix.column_stride != 1) {
+      copy_matrix<float>(context_, matrix, {keys_.data(), p_.depth, 1}, keys.size(), p_.depth);
+      matrix = {keys_.data(), p_.depth, 1};
+    }
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      context_.floats<float>().row_dots({&queries_[row * p_.depth], matrix.data, matrix.row_stride, keys.size(),
+                                         p_.depth, &scores_[row * score_stride_]});
+    }
+  }
+
+  // As floats to add, with adjacent keys.
+  Strided<const float> mask_of(Range rows, Range keys) const {
+    if (p_.mask == Mask::none) return {nullptr, 0, 1};
+    const HeadStrides& strides = p_.mask_strides;
+    const int64_t first = strides.at(sample_, head_, rows.begin) + keys.begin * strides.column;
+    const int64_t count = strides.token == 0 ? 1 : rows.size();
+    if (p_.mask == Mask::floats) {
+      const Strided<const float> given{static_cast<const float*>(buffers_.inputs[3]) + first, strides.token,
+                                       strides.column};
+      if (strides.column == 1) return given;
+      copy_matrix<float>(context_, given, {mask_.data(), block_, 1}, count, keys.size());
+    }
+    for (int64_t row = 0; p_.mask == Mask::booleans && row < count; ++row) {
+      const uint8_t* flags = static_cast<const uint8_t*>(buffers_.inputs[3]) + first + row * strides.token;
+      float* const terms = &mask_[row * block_];
+      const float if_true = p_.spelt_out ? -INFINITY : 0;
+      const float if_false = p_.spelt_out ? 0 : -INFINITY;
+      const int64_t step = strides.column;
+      for (int64_t key = 0; key < keys.size(); ++key) terms[key] = flags[key * step] != 0 ? if_true : if_false;
+    }
+    return {mask_.data(), count == 1 ? 0 : block_, 1};
+  }
+
+  void weigh(Range rows, Range keys) const {
+    const int64_t own = rows.begin - rows_.begin;
+    const Strided<const float> mask = mask_of(rows, keys);
+    context_.rows().weigh_scores({.scores = scores_.data(),
+                                  .stride = score_stride_,
+                                  .rows = rows.size(),
+                                  .keys = keys.size(),
+                                  .visible = p_.causal ? rows.begin + 1 - keys.begin : keys.size(),
+                                  .mask = mask.data,
+                                  .mask_stride = mask.row_stride,
+                                  .mask_replaces = p_.spelt_out && p_.mask == Mask::booleans,
+                                  .peaks = &peaks_[own],
+                                  .totals = &totals_[own],
+                                  .sums = &sums_[own * sums_stride_],
+                                  .sums_stride = sums_stride_});
+  }
+
+  void add_values(Range rows, Range keys, int64_t seen) const {
+    const bool in_place = reads_values_in_place();
+    for (int64_t panel = 0; panel < value_panels_.count(); ++panel) {
+      const Range columns = value_panels_.columns(panel);
+      kernels_.gemm({.input = scores_.data(),
+                     .input_rows = &offsets_[kScoreRows],
+                     .rows = rows.size(),
+                     .runs = &kOneRun,
+                     .run_count = 1,
+                     .run_length = seen,
+                     .weights = in_place ? input(2, p_.value, p_.value_heads, keys.begin) + columns.begin
+                                         : &values_[columns.begin * keys.size()],
+                     .weight_stride = in_place ? p_.value.token : value_panels_.width(panel),
+                     .columns = columns.size(),
+                     .sums = &sums_[(rows.begin - rows_.begin) * sums_stride_ + columns.begin],
+                     .sums_stride = sums_stride_,
+                     .add_sums = true});
+    }
+  }
+
+  const Context& context_;
+  const ProductKernels<Float32>& kernels_;
+  const Attention& p_;
+  const Buffers& buffers_;
+  const int64_t sample_, head_;
+  const Range rows_;
+  const Panels value_panels_;
+  const int64_t block_, score_stride_, sums_stride_;
+  const Scratch<float> queries_, keys_, values_, scores_, mask_, sums_, peaks_, totals_;
+  const Scratch<int64_t> offsets_;  // of the rows of queries, and then of scores
+};
+
+class AttentionLayer final : public Layer {
+ public:
+  AttentionLayer(const Context& context, const Attention& problem) : context_(context), problem_(problem) {
+    const int64_t heads = problem.batch * problem.heads;
+    const double products = static_cast<double>(heads * (problem.queries + kFewQueries)) *
+                            static_cast<double>(problem.keys) *
+                            static_cast<double>(problem.depth + problem.value_depth);
+    threads = context.threads.worth(products / context.products<Float32>().lanes).count;
+    parts_ = ceil_div(problem.queries, kMostRows);
+    if (heads * parts_ < 8 * threads && heads * parts_ % threads != 0)
+      parts_ = smaller(round_up(parts_, threads), blocks());
+    tasks = heads * parts_;
+    algorithm = "attention";
+  }
+
+  void run(int64_t task, const Buffers& buffers) const override {
+    const int64_t head = task / parts_;
+    const Range own = even_part(blocks(), parts_, task % parts_);
+    const Range rows{own.begin * kScoreRows, smaller(problem_.queries, own.end * kScoreRows)};
+    Task(context_, problem_, buffers, head / problem_.heads, head % problem_.heads, rows).run();
+  }
+
+ private:
+  int64_t blocks() const { return ceil_div(problem_.queries, kScoreRows); }
+
+  const Context context_;
+  const Attention problem_;
+  int64_t parts_ = 1;  // of a head's queries
+};
+
+}  // namespace
+
+Prepared prepare_attention(const Context& context, const Attention& attention) {
+  return std::make_unique<AttentionLayer>(context, attention);
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,35 @@
+// softmax(query key^T * scale + mask) value, a block of keys at a time, so that the scores are never stored.
+#pragma once
+
+#include "ops/layer.h"
+
+namespace torch_ext {
+
+// A stride of 0 broadcasts.
+struct HeadStrides {
+  int64_t batch = 0, head = 0, token = 0, column = 1;
+
+  int64_t at(int64_t sample, int64_t own_head, int64_t own_token) const {
+    return sample * batch + own_head * head + own_token * token;
+  }
+};
+
+enum class Mask : uint8_t { none, floats, booleans };
+
+// The inputs are the query, key, value and mask. A column of the mask is a key. The output's columns are adjacent.
+struct Attention {
+  int64_t batch = 0;
+  int64_t heads = 0, key_heads = 0, value_heads = 0;  // the other two divide the first
+  int64_t queries = 0, keys = 0;
+  int64_t depth = 0, value_depth = 0;
+  HeadStrides query, key, value, mask_strides, output;
+  Mask mask = Mask::none;
+  float scale = 1;
+  bool causal = false;
+  // As matmul, masked_fill and softmax give it: true in a mask hides a key, and a row with none left is NaN, not 0.
+  bool spelt_out = false;
+};
+
+Prepared prepare_attention(const Context& context, const Attention& attention);
+
+}  // namespace torch_ext

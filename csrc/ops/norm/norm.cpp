@@ -1,0 +1,95 @@
+#include "ops/norm/norm.h"
+
+#include <cmath>
+
+#include "base/memory.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr double kOperationsPerElement = 0.5;
+constexpr int64_t kFewestChunkPixels = 256;
+constexpr int64_t kMostChunks = 16;  // each thread of the second layer merges them all
+
+double work_of(const GroupNorm& norm) {
+  return static_cast<double>(norm.images * norm.pixels * norm.channels) * kOperationsPerElement;
+}
+
+// Merges the moments of one image, and writes the terms of a CentringJob.
+void find_terms(const GroupNorm& norm, const float* moments, float* terms) {
+  const int64_t channels = norm.channels;
+  const int64_t size = channels / norm.groups;
+  const int64_t chunks = norm.chunks();
+  const auto count = static_cast<double>(size * norm.pixels);
+  for (int64_t first = 0; first < channels; first += size) {
+    const auto mean_of = [&](auto term) {
+      double total = 0;
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        const float* own = moments + chunk * 3 * channels;
+        const auto pixels = static_cast<double>(even_part(norm.pixels, chunks, chunk).size());
+        for (int64_t c = first; c < first + size; ++c)
+          total += term(pixels, double{own[c]} + own[channels + c], own[2 * channels + c]);
+      }
+      return total / count;
+    };
+    const double mean = mean_of([](double pixels, double own, double) { return pixels * own; });
+    const double variance = mean_of(
+        [&](double pixels, double own, double squares) { return squares + pixels * (own - mean) * (own - mean); });
+    const double inverse = 1 / std::sqrt(std::max(variance, 0.0) + norm.epsilon);
+    for (int64_t c = first; c < first + size; ++c) {
+      const double scale = inverse * (norm.weight != nullptr ? norm.weight[c] : 1);
+      terms[c] = static_cast<float>(mean);
+      terms[channels + c] = static_cast<float>(scale);
+      terms[2 * channels + c] =
+          static_cast<float>((terms[c] - mean) * scale + (norm.bias != nullptr ? norm.bias[c] : 0));
+    }
+  }
+}
+
+}  // namespace
+
+Prepared prepare_row_norm(const Context& context, const NormJob& job) {
+  const auto normalize = [job, kernel = context.rows().normalize](Range rows, const Buffers& buffers) {
+    NormJob part = job;
+    part.input = static_cast<const float*>(buffers.inputs[0]);
+    part.residual = static_cast<const float*>(buffers.residual);
+    part.output = static_cast<float*>(buffers.output);
+    part.rows = rows;
+    kernel(part);
+  };
+  const double work = static_cast<double>(job.rows.end * job.columns) * kOperationsPerElement;
+  return split_layer(context, "norm", job.rows.end, work, normalize);
+}
+
+int64_t GroupNorm::chunks() const { return bounded(pixels / kFewestChunkPixels, 1, kMostChunks); }
+
+Prepared prepare_group_moments(const Context& context, const GroupNorm& norm) {
+  const auto measure = [norm, kernel = context.rows().channel_moments](Range chunks, const Buffers& buffers) {
+    for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      const Range pixels = even_part(norm.pixels, norm.chunks(), chunk % norm.chunks());
+      const int64_t first = chunk / norm.chunks() * norm.pixels + pixels.begin;
+      kernel({static_cast<const float*>(buffers.inputs[0]) + first * norm.input_stride, norm.input_stride,
+              pixels.size(), norm.channels, static_cast<float*>(buffers.output) + chunk * 3 * norm.channels});
+    }
+  };
+  return split_layer(context, "moments", norm.images * norm.chunks(), work_of(norm), measure);
+}
+
+Prepared prepare_group_norm(const Context& context, const GroupNorm& norm) {
+  const auto normalize = [norm, kernel = context.rows().centre_channels](Range pixels, const Buffers& buffers) {
+    const Scratch<float> terms(3 * norm.channels);
+    for (int64_t first = pixels.begin; first < pixels.end;) {
+      const int64_t image = first / norm.pixels;
+      const int64_t count = smaller(pixels.end, (image + 1) * norm.pixels) - first;
+      find_terms(norm, static_cast<const float*>(buffers.gate) + image * norm.chunks() * 3 * norm.channels,
+                 terms.data());
+      kernel({static_cast<const float*>(buffers.inputs[0]) + first * norm.input_stride, norm.input_stride,
+              static_cast<float*>(buffers.output) + first * norm.output_stride, norm.output_stride, count,
+              norm.channels, terms.data(), norm.activation});
+      first += count;
+    }
+  };
+  return split_layer(context, "norm", norm.images * norm.pixels, work_of(norm), normalize);
+}
+
+}  // namespace torch_ext

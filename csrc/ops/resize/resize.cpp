@@ -1,0 +1,140 @@
+#include "ops/resize/resize.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/memory.h"
+#include "ops/copy.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr double kOperationsPerElement = 0.5;
+
+// For each output along an axis, the two inputs that it lies between, and the second one's share.
+struct Samples {
+  std::vector<int32_t> lower, upper;
+  std::vector<float> shares;  // empty if the first one has all
+};
+
+// Each step is rounded to float32 where PyTorch's is.
+Samples samples_along(const Resize& resize, int axis) {
+  const int64_t from = resize.from[axis];
+  const int64_t to = resize.to[axis];
+  float step = resize.factors[axis] > 0 ? static_cast<float>(1 / resize.factors[axis])
+                                        : static_cast<float>(from) / static_cast<float>(to);
+  if (resize.align_corners) step = to > 1 ? static_cast<float>(from - 1) / static_cast<float>(to - 1) : 0;
+  const bool blends = resize.linear && from != to;
+  if (resize.linear && !blends) step = 1;
+  Samples samples;
+  for (int64_t index = 0; index < to; ++index) {
+    const auto at = static_cast<float>(index);
+    float position = at * step;
+    if (blends && !resize.align_corners) position = std::max(std::fma(step, at + 0.5F, -0.5F), 0.0F);
+    if (resize.exact) position = (at + 0.5F) * step;
+    const auto lower = static_cast<int32_t>(std::min<double>(position, static_cast<double>(from - 1)));
+    samples.lower.push_back(lower);
+    samples.upper.push_back(blends && lower + 1 < from ? lower + 1 : lower);
+    if (blends) samples.shares.push_back(std::min(position - static_cast<float>(lower), 1.0F));
+  }
+  return samples;
+}
+
+class Resizer {
+ public:
+  Resizer(const Context& context, const Resize& resize)
+      : kernels_(context.rows()),
+        p_(resize),
+        planes_(resize.input.channel_stride == 1 && resize.output.channel_stride == 1 ? 1 : resize.channels),
+        channels_(resize.channels / planes_),
+        deep_(samples_along(resize, kDepth)),
+        down_(samples_along(resize, kHeight)),
+        across_(samples_along(resize, kWidth)) {}
+
+  int64_t rows() const { return p_.to[kBatch] * planes_ * p_.to[kDepth] * p_.to[kHeight]; }
+
+  void operator()(Range rows, const Buffers& buffers) const {
+    const int64_t width = p_.to[kWidth];
+    const int64_t row_size = round_up(width * channels_, kCacheLine / sizeof(float));
+    // The rows that an output blends are neighbours, so the parities of their indices tell them apart.
+    const Scratch<float> stretched(4 * row_size);
+    std::array<int64_t, 4> held{-1, -1, -1, -1};
+    const bool is_dense = p_.output.strides[kWidth] == channels_;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t y = row % p_.to[kHeight];
+      const int64_t z = row / p_.to[kHeight] % p_.to[kDepth];
+      const int64_t image = row / p_.to[kHeight] / p_.to[kDepth];
+      const auto offset = [&](const Layout& layout, int64_t own_z, int64_t own_y) {
+        return offset_of({image / planes_, own_z, own_y, 0}, layout.strides) + image % planes_ * layout.channel_stride;
+      };
+      BlendJob blend{.count = 0,
+                     .channels = is_dense ? width * channels_ : channels_,
+                     .output = static_cast<float*>(buffers.output) + offset(p_.output, z, y),
+                     .pixels = is_dense ? 1 : width,
+                     .output_stride = p_.output.strides[kWidth]};
+      each_neighbour(deep_, z, [&](int64_t from_z, float deep_share) {
+        each_neighbour(down_, y, [&](int64_t from_y, float down_share) {
+          const int64_t slot = from_z % 2 * 2 + from_y % 2;
+          const int64_t first = offset(p_.input, from_z, from_y);
+          if (std::exchange(held[slot], first) != first)
+            stretch(static_cast<const float*>(buffers.inputs[0]) + first, &stretched[slot * row_size]);
+          blend.rows[blend.count] = &stretched[slot * row_size];
+          blend.weights[blend.count++] = deep_share * down_share;
+        });
+      });
+      kernels_.blend(blend);
+    }
+  }
+
+ private:
+  template <class Visit>
+  static void each_neighbour(const Samples& samples, int64_t index, Visit visit) {
+    if (samples.shares.empty()) return visit(samples.lower[index], 1.0F);
+    visit(samples.lower[index], 1 - samples.shares[index]);
+    visit(samples.upper[index], samples.shares[index]);
+  }
+
+  void stretch(const float* input, float* output) const {
+    kernels_.stretch({input, p_.input.strides[kWidth], p_.from[kWidth], channels_, across_.lower.data(),
+                      across_.upper.data(), across_.shares.empty() ? nullptr : across_.shares.data(), p_.to[kWidth],
+                      output});
+  }
+
+  const RowKernels& kernels_;
+  Resize p_;
+  int64_t planes_;    // of an image
+  int64_t channels_;  // of a plane
+  Samples deep_, down_, across_;
+};
+
+}  // namespace
+
+Prepared prepare_resize(const Context& context, const Resize& resize) {
+  Resizer resizer(context, resize);
+  const int64_t rows = resizer.rows();
+  const double work = static_cast<double>(volume(resize.to) * resize.channels) * kOperationsPerElement;
+  return split_layer(context, resize.linear ? "linear" : "nearest", rows, work, std::move(resizer));
+}
+
+Prepared prepare_pixel_shuffle(const Context& context, const PixelShuffle& shuffle) {
+  const auto run = [context, shuffle](Range rows, const Buffers& buffers) {
+    const auto& [from, channels, factor, input, output] = shuffle;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const Extents at{row / from[kHeight], 0, row % from[kHeight], 0};
+      for (int64_t place = 0; place < factor * factor; ++place) {
+        const Extents to{at[kBatch], 0, at[kHeight] * factor + place / factor, place % factor};
+        copy_matrix<float>(
+            context,
+            {static_cast<const float*>(buffers.inputs[0]) + offset_of(at, input.strides) + place * input.channel_stride,
+             input.strides[kWidth], factor * factor * input.channel_stride},
+            {static_cast<float*>(buffers.output) + offset_of(to, output.strides), factor * output.strides[kWidth],
+             output.channel_stride},
+            from[kWidth], channels);
+      }
+    }
+  };
+  const auto work = static_cast<double>(volume(shuffle.from) * shuffle.channels * shuffle.factor * shuffle.factor);
+  return split_layer(context, "shuffle", shuffle.from[kBatch] * shuffle.from[kHeight], work, run);
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,219 @@
+"""Attention, norms, resizing, volumes and recurrent layers inside optimized models."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import Lambda, assert_same_behaviour, stages_run
+from support import assert_near, assert_same
+from torch import nn
+
+from torch_ext import functional, optimize, report
+
+ROWS, IMAGE, VOLUME, SIGNAL = (2, 9, 16), (2, 4, 9, 8), (1, 4, 5, 9, 8), (2, 4, 21)
+OTHER = {ROWS: (1, 70, 16), IMAGE: (1, 4, 14, 21), VOLUME: (2, 4, 11, 6, 7), SIGNAL: (1, 4, 50)}
+
+
+def heads(x, count=2):
+    return x.view(x.size(0), x.size(1), count, -1).transpose(1, 2)
+
+
+def joined(x):
+    return x.transpose(1, 2).reshape(x.size(0), x.size(2), -1)
+
+
+def attending(function):
+    def forward(m, x):
+        q, k, v = map(heads, m.qkv(x).chunk(3, -1))
+        return m.out(joined(function(q, k, v, x)))
+
+    return Lambda(forward, qkv=nn.Linear(16, 48), out=nn.Linear(16, 16))
+
+
+def future(x):
+    return torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
+
+
+def windows(q, k, v, x):
+    scores = (q * 0.3) @ k.mT + x[:, None, None, :, 0]
+    scores = (scores.view(1, -1, *scores.shape[1:]) + x[None, :, None, :, 1:2]).view(-1, 2, x.size(1), x.size(1))
+    return scores.softmax(-1) @ v
+
+
+def grouped(m, x):
+    kv = heads(m.kv(x[:, :5]))
+    return joined(F.scaled_dot_product_attention(heads(m.q(x), 4), kv, kv, enable_gqa=True))
+
+
+def rms(m, x):
+    x = m.a(x)
+    return m.a.bias * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def gated(m, x):
+    a, b = m.a(x).chunk(2, -1 if x.size(-1) == 16 else 1)
+    return a.tanh() * b.sigmoid()
+
+
+def skip(m, x):
+    x = m.a(x)
+    return m.b(torch.cat([x, F.interpolate(F.max_pool3d(x, 2), x.shape[2:], mode="trilinear")], 1))
+
+
+def conv(dims=2, outputs=6, **options):
+    return getattr(nn, f"Conv{dims}d")(4, outputs, 3, padding=1, **options)
+
+
+def after(*layers):
+    """A last layer keeps those before it inside the engine."""
+    return Lambda(lambda m, x: m.body(x), body=nn.Sequential(*layers))
+
+
+def linear():
+    return nn.Linear(16, 16)
+
+
+# Each with its input, and the operators of PyTorch's that may do work in it.
+MODELS = {
+    "attention": (ROWS, lambda: attending(lambda q, k, v, x: F.scaled_dot_product_attention(q, k, v, is_causal=True))),
+    "masked attention": (
+        ROWS,
+        lambda: attending(lambda q, k, v, x: F.scaled_dot_product_attention(q, k, v, future(x))),
+        "ones",
+        "triu",
+    ),
+    "grouped queries": (ROWS, lambda: Lambda(grouped, q=linear(), kv=nn.Linear(16, 8))),
+    "spelt out": (ROWS, lambda: attending(lambda q, k, v, x: (q @ k.transpose(-2, -1) / 3).softmax(-1) @ v)),
+    "filled": (
+        ROWS,
+        lambda: attending(lambda q, k, v, x: (q @ k.mT).masked_fill(future(x), -torch.inf).softmax(-1) @ v),
+        "ones",
+        "triu",
+    ),
+    "an empty row": (
+        ROWS,
+        lambda: attending(lambda q, k, v, x: (q @ k.mT).masked_fill(~future(x), -torch.inf).softmax(-1) @ v),
+        "ones",
+        "triu",
+        "bitwise_not",
+    ),
+    "windows": (ROWS, lambda: attending(windows), "add"),
+    "one head": (
+        ROWS,
+        lambda: Lambda(lambda m, x: torch.bmm(F.softmax(m.a(x) @ m.b(x).mT, 2), x), a=linear(), b=linear()),
+    ),
+    "multihead": (ROWS, lambda: Lambda(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(16, 2, batch_first=True))),
+    "encoder layer": (ROWS, lambda: after(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True))),
+    "layer norm": (
+        ROWS,
+        lambda: Lambda(lambda m, x: m.norm(m.a(x).tanh() + x).relu(), a=linear(), norm=nn.LayerNorm(16)),
+    ),
+    "wide norm": ((2, 9, 16), lambda: Lambda(lambda m, x: F.layer_norm(m.a(x), x.shape[1:]), a=linear())),
+    "channel norm": (IMAGE, lambda: Lambda(lambda m, x: m.b(m.a(x).permute(0, 2, 3, 1)), a=conv(), b=nn.LayerNorm(6))),
+    "rms norm": (ROWS, lambda: after(linear(), nn.RMSNorm(16))),
+    "spelt-out rms norm": (ROWS, lambda: Lambda(rms, a=linear())),
+    "group norm": (IMAGE, lambda: after(conv(), nn.GroupNorm(2, 6), nn.SiLU())),
+    "instance norm": (VOLUME, lambda: after(conv(3), nn.InstanceNorm3d(6, affine=True), nn.PReLU())),
+    "norm of a signal": (SIGNAL, lambda: after(conv(1), nn.GroupNorm(6, 6), nn.ELU(0.7), nn.PReLU(6))),
+    "softmax": (IMAGE, lambda: after(conv(), nn.Softmax(1), nn.Softmax(0), nn.Softmax(2), nn.Softmax(3))),
+    "activations": (IMAGE, lambda: after(conv(outputs=4), nn.Mish(), conv(outputs=4), nn.PReLU(4), conv(), nn.Tanh())),
+    "quick gelu": (ROWS, lambda: Lambda(lambda m, x: (y := m.a(x)) * torch.sigmoid(1.702 * y), a=linear())),
+    "gated rows": (ROWS, lambda: Lambda(gated, a=linear())),
+    "gated signal": (SIGNAL, lambda: Lambda(gated, a=conv(1))),
+    "joined signals": (
+        SIGNAL,
+        lambda: Lambda(lambda m, x: m.b(torch.cat([m.a(x), x[:, :2]], 1)), a=conv(1, 2), b=conv(1)),
+    ),
+    "broadcast": (
+        IMAGE,
+        lambda: Lambda(lambda m, x: (m.a(x) - m.b(x)) / m.b(x).sigmoid(), a=conv(), b=conv(outputs=1)),
+    ),
+    "volume": (VOLUME, lambda: Lambda(lambda m, x: (m.b(m.a(x)) + x).relu(), a=conv(3, 4), b=nn.BatchNorm3d(4))),
+    "pooled volume": (VOLUME, lambda: after(conv(3), nn.MaxPool3d(3, (1, 2, 2), 1), nn.AvgPool3d(2, ceil_mode=True))),
+    "skip connection": (VOLUME, lambda: Lambda(skip, a=conv(3, 2), b=conv(3))),
+    "transposed volume": (VOLUME, lambda: after(nn.ConvTranspose3d(4, 6, 3, 2, 1, 1), nn.BatchNorm3d(6), nn.PReLU(6))),
+    "transposed groups": (
+        IMAGE,
+        lambda: after(nn.ConvTranspose2d(4, 6, 2, 3, groups=2, dilation=2), nn.BatchNorm2d(6)),
+    ),
+    "transposed signal": (SIGNAL, lambda: after(nn.ConvTranspose1d(4, 4, 4, 2, groups=4), nn.LeakyReLU())),
+    "nearest": (IMAGE, lambda: after(conv(outputs=4), nn.Upsample(scale_factor=2), conv())),
+    "bilinear": (IMAGE, lambda: after(conv(), nn.Upsample(scale_factor=1.3, mode="bilinear"))),
+    "linear": (SIGNAL, lambda: after(conv(1, 4), nn.Upsample(33, mode="linear", align_corners=True), conv(1))),
+    "pixel shuffle": (IMAGE, lambda: after(conv(outputs=36), nn.PixelShuffle(3), conv())),
+    "borders": (
+        IMAGE,
+        lambda: after(conv(outputs=4, padding_mode="reflect"), conv(outputs=4, groups=4, padding_mode="replicate")),
+    ),
+    "border of a signal": (SIGNAL, lambda: after(nn.ReflectionPad1d((5, 1)), nn.Conv1d(4, 20, 7))),
+    "border of a volume": (VOLUME, lambda: after(conv(3, padding_mode="replicate"))),
+    "lstm": (ROWS, lambda: after(nn.LSTM(16, 12, 2, bidirectional=True)), "zeros", "cat"),
+    "gru": (ROWS, lambda: after(nn.GRU(16, 12, bias=False, batch_first=True)), "zeros"),
+}
+
+
+def left_to_pytorch(fast):
+    return {line.split()[2].rstrip(":") for line in fast.report.partition("Left to PyTorch:\n")[2].splitlines()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_layer_runs_on_our_kernels_at_any_size_and_on_any_threads(name):
+    shape, make, *allowed = MODELS[name]
+    model = make()
+    for parameter in model.parameters():  # norms begin as the identity
+        parameter.data += torch.randn_like(parameter) * 0.1
+    fast = optimize(model, (torch.randn(shape),))
+    assert fast.report.startswith("The model runs as one graph")
+    assert left_to_pytorch(fast) <= set(allowed), fast.report
+    saved, x = torch.jit.script(fast), torch.randn(OTHER[shape])
+    assert_same_behaviour(saved, model, x)
+    expected = fast(x)
+    torch.set_num_threads(3)
+    assert_same(fast(x), expected)
+
+
+@pytest.mark.parametrize("name", ["attention", "multihead", "encoder layer", "instance norm", "bilinear", "lstm"])
+def test_layer_in_place_and_exported(name):
+    shape, make, *_ = MODELS[name]
+    model, x = make(), torch.randn(shape)
+    with torch.no_grad():
+        expected = model(x)
+        assert_same_behaviour(torch.export.export(optimize(model, (x,)), (x,)).module(), model, x)
+        torch.testing.assert_close(optimize(model, inplace=True)(x), expected, rtol=1e-4, atol=1e-4)
+    assert stages_run(model, x)
+    assert report(model).startswith("100%")
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_masks_of_the_fused_encoder_layer_in_place(norm_first):
+    plain = nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True, norm_first=norm_first).eval()
+    model, x = optimize(copy.deepcopy(plain), inplace=True), torch.randn(ROWS)
+    padding = torch.arange(9) >= torch.tensor([[9], [4]])
+    for masks in ((future(x), None), (None, padding), (future(x), padding)):
+        assert_same_behaviour(model, plain, x, *masks)
+    assert report(model).startswith("100%")
+
+
+def test_a_transformer_block_is_one_call_of_the_engine():
+    x = torch.randn(ROWS)
+    fast = optimize(MODELS["attention"][1](), (x,))
+    assert str(torch.jit.script(fast).graph).count("run_program") == 1
+    assert [algorithm for _, algorithm in stages_run(fast, x)] == ["direct", "attention", "direct"]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_norms_hold_where_the_mean_dwarfs_the_deviation(layout):
+    x = (torch.randn(2, 8, 40, 50) + 1e6).contiguous(memory_format=layout)
+    assert_near(functional.group_norm(x, 2), F.group_norm(x.double().contiguous(), 2))
+    assert_near(functional.layer_norm(x, [50]), F.layer_norm(x.double(), [50]))
+
+
+@pytest.mark.parametrize("function", [torch.tanh, F.mish, F.elu])
+def test_smooth_activations_hold_from_tiny_to_huge(function):
+    model = Lambda(lambda m, x: function(m.a(x)), a=nn.Linear(1, 1, bias=False))
+    nn.init.ones_(model.a.weight)
+    x = torch.cat([torch.logspace(-20, 3, 400), -torch.logspace(-20, 3, 400), torch.tensor([0, torch.inf, torch.nan])])[
+        :, None
+    ]
+    torch.testing.assert_close(optimize(model, (x,))(x), function(x), rtol=3e-6, atol=1e-24, equal_nan=True)

@@ -1,5 +1,7 @@
 """Networks that predict a value for each pixel, voxel or sample, and that no installed library offers."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,7 +38,7 @@ def vae_decoder(widths: tuple[int, ...] = (256, 256, 128, 64)) -> nn.Module:
         return Residual(*unit(width, width), *unit(width, width))
 
     layers = [_conv(4, widths[0]), block(widths[0]), PixelAttention(widths[0]), block(widths[0])]
-    for before, width in zip(widths, widths[1:], strict=False):
+    for before, width in itertools.pairwise(widths):
         layers += [nn.Upsample(scale_factor=2), _conv(before, width), block(width)]
     return nn.Sequential(*layers, *unit(widths[-1], 3))
 

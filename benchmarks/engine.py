@@ -83,6 +83,16 @@ def many_sizes() -> None:
     print(f"10,000 sizes of MobileNetV3-Small: {peak_megabytes() - before:.0f} MB more")
 
 
+def attention_memory() -> None:
+    for tokens in (4_000, 16_000):
+        x = torch.randn(1, 1, tokens, 64)
+        torch_ext.clear_cache()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak_megabytes()
+        torch_ext.functional.scaled_dot_product_attention(x, x, x)
+        print(f"attention over {tokens} tokens: {peak_megabytes() - before:.1f} MB, with its result")
+
+
 def forms() -> None:
     for name in ("mobilenet_v2", "resnet18"):
         fast, x = optimized(name)
@@ -119,6 +129,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
-    measures = {each.__name__: each for each in (step, threads, new_sizes, many_sizes, forms, peak_memory)}
+    measures = {
+        each.__name__: each for each in (step, threads, new_sizes, many_sizes, attention_memory, forms, peak_memory)
+    }
     for chosen in sys.argv[1:] or measures:
         measures[chosen]()

@@ -213,6 +213,8 @@ def lies_like(model, x, example):
     except (RuntimeError, IndexError, ValueError):
         return False
     for tensors in zip(*results, strict=True):
+        if tensors[1].untyped_storage().nbytes() > tensors[1].nbytes and torch.equal(tensors[1], tensors[2]):
+            return False  # a part of a constant comes back as a dense copy
         if len({tensor.dim() for tensor in tensors}) > 1:
             return False
         for a, b in itertools.combinations(range(tensors[0].dim()), 2):
@@ -244,7 +246,10 @@ def run_model(seed, counts):
                 except (RuntimeError, IndexError, ValueError):
                     continue
                 try:
-                    compare(runner, model, x, tolerance, not is_strange and lies_like(model, x, example))
+                    drops_batch = ".squeeze()" in source and 1 in (len(x), len(example))  # the rank is then another
+                    compare(
+                        runner, model, x, tolerance, not (is_strange or drops_batch) and lies_like(model, x, example)
+                    )
                 except RuntimeError as error:
                     may_refuse = x is not example and name not in ("backend", "in place")
                     if not may_refuse or not (x.dtype != example.dtype or "was optimized for" in str(error)):

@@ -128,3 +128,8 @@ def test_products_of_batches_run_on_our_kernel(product):
     assert_same_behaviour(fast, model, X)
     run = operators_run(fast, X)
     assert "torch_ext::bmm" in run and "aten::bmm" not in run
+
+
+def test_a_cast_after_a_pool_is_kept_for_other_dtypes():
+    model = Lambda(lambda self, x: self.pool(x).float(), pool=nn.MaxPool2d(2))
+    assert_same_behaviour(optimize(model, (X,)), model, X.double())

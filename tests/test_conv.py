@@ -253,3 +253,14 @@ def test_a_pair_in_one_pass_gives_the_values_of_two_calls(target, batch, size, t
         torch.set_num_threads(threads)
         assert_same(ops.fused_conv2d_pair(x, *first, *plain, *second, *window), expected)
         assert native.latest_algorithm() == "pair"
+
+
+@pytest.mark.parametrize(("dilation", "stride"), [(6, 1), (12, 1), (20, 1), (9, 2)])
+def test_taps_that_meet_only_padding_are_left_out(target, dilation, stride):
+    x, w = torch.randn(2, 300, 16, 15), torch.randn(64, 300, 3, 3)
+    window = [stride] * 2, [dilation] * 4, [dilation] * 2, 1
+    expected = reference_conv(x, w, None, *window)
+    residual = torch.randn(expected.shape)
+    assert_near(ops.fused_conv2d(x, w, None, residual, *window), expected + residual)
+    assert dilation == 6 or native.latest_algorithm() == "regions"
+    assert_near(ops.packed_conv2d(x[..., :7], w, None, *window), reference_conv(x[..., :7], w, None, *window))

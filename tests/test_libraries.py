@@ -24,7 +24,7 @@ PRODUCTS = ("aten::conv2d", "aten::addmm", "aten::mm", "aten::bmm", "aten::baddb
 
 
 def left_to_pytorch(call):
-    """The operations that PyTorch's profiler counts in its own products, and whether it ran any that it cannot count."""
+    """The operations that PyTorch's profiler counts in its products, and whether it ran any that it cannot count."""
     with torch.profiler.profile(with_flops=True) as profile:
         call()
     uncounted = any(event.name in UNCOUNTED for event in profile.events())

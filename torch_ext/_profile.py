@@ -1,3 +1,4 @@
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -99,6 +100,7 @@ def _stages(call: Callable[[], Any], peak: float, bandwidth: float) -> list[Row]
 
 
 def _operators(call: Callable[[], Any]) -> list[Row]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler complains that it finds no GPU
     with torch.autograd.profiler.profile(record_shapes=True) as profiler:
         for _ in range(_FEWEST_CALLS):
             call()
@@ -108,7 +110,7 @@ def _operators(call: Callable[[], Any]) -> list[Row]:
         while parent is not None and "::" not in parent.name:  # such as Dynamo's regions
             parent = parent.cpu_parent
         if parent is None and "::" in event.name and event.name != "torch_ext::run_program":
-            first = next(filter(None, event.input_shapes), [])
+            first: list[int] = next(filter(None, event.input_shapes), [])
             times[event.name, "x".join(map(str, first))].append(event.cpu_time_total / 1e6)
     rows = []
     for (name, shape), each in times.items():

@@ -74,6 +74,8 @@ inline RowMoments centred_moments(const float* row, int64_t count) {
           if (job.weight != nullptr) value *= term(access, job.weight + first_term, c);
           if (job.bias != nullptr) value += term(access, job.bias + first_term, c);
           access.write(y + first + c, activate(value));
+          // The next row arrives meanwhile, since its first pass has nothing to hide memory behind.
+          prefetch<Fetch::far>(x + first + c, job.input_stride * int64_t{sizeof(float)});
         });
       };
       if (job.span == 1)

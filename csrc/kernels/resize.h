@@ -13,11 +13,13 @@ inline void stretch_plane(const StretchJob& job) {
     const int64_t lanes = smaller(kLanes<float>, job.width - x);
     const int32_t first = job.lower[x];
     const bool is_near = job.input_stride == 1 && job.upper[x + lanes - 1] - first < kLanes<float>;
+    const int64_t left = job.input_width - first;
+    const Ints near = !is_near                ? Ints{}
+                      : left >= kLanes<float> ? load<Ints>(job.input + first)
+                                              : load_first<Ints>(job.input + first, left);
     const auto pick = [&](const int32_t* indices) {
-      if (is_near) {
-        const Ints near = load_first<Ints>(job.input + first, smaller(kLanes<float>, job.input_width - first));
+      if (is_near) [[likely]]
         return bits_as<Floats>(permute(near, (access.template read<Ints>(indices + x) - first) & (kLanes<float> - 1)));
-      }
       Floats values{};
       for (int lane = 0; lane < lanes; ++lane) values[lane] = job.input[indices[x + lane] * job.input_stride];
       return values;

@@ -15,9 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
-from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.process import quietly
+from torch_ext._capture.respelt import SPELT_OUT
 from torch_ext._capture.sizes import terms
 from torch_ext._passes import aliases, nodes
 
@@ -63,7 +63,8 @@ def described(module: fx.GraphModule) -> str:
 @contextlib.contextmanager
 def arithmetic_bounded() -> Iterator[None]:
     """Raises TooMuchArithmetic if Dynamo meets sizes that would take it minutes to follow. Hold its lock."""
-    evaluate, exceeded = ShapeEnv.evaluate_sym_node, []
+    evaluate = ShapeEnv.evaluate_sym_node
+    exceeded: list[TooMuchArithmetic] = []
 
     def bounded(environment: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
         if exceeded or terms(node._expr) > LONGEST_QUESTION:

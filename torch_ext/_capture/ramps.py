@@ -17,7 +17,8 @@ def _ramp(start: Any, step: Any, length: Any, dtype: torch.dtype) -> Tensor:
 
 def arange(*args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor | None:
     bounds = dict(zip(("start", "end", "step") if len(args) + ("end" in named) > 1 else ("end",), args, strict=False))
-    start, end, step, *others = ({"start": 0, "end": None, "step": 1} | bounds | named).values()
+    defaults: dict[str, Any] = {"start": 0, "end": None, "step": 1}
+    start, end, step, *others = (defaults | bounds | named).values()
     values = (start, end, step)
     if others or not all(map(_is_number, values)) or all(type(value) in (int, float) for value in values):
         return None

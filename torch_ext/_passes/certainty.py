@@ -3,6 +3,7 @@
 import torch
 from torch import fx
 
+from torch_ext._library import ops
 from torch_ext._passes import nodes
 
 aten = torch.ops.aten
@@ -11,6 +12,7 @@ WEIGHTED = (
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.linear),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
+ANY_FLOAT = (ops.max_pool2d, ops.bmm, ops.conv2d)
 KEEP_DTYPE = (
     *(aten.batch_norm, aten.layer_norm, aten.group_norm, aten.relu, aten.relu_, aten.pad, aten.max_pool2d),
     *(aten.avg_pool2d, aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.contiguous, aten.clone),
@@ -18,7 +20,8 @@ KEEP_DTYPE = (
 
 
 def has_sure_dtype(node: fx.Node) -> bool:
-    return node.meta.get("sure_dtype", False)
+    """Our operators raise for another dtype than their weights'. Some have none, and take float64 too."""
+    return node.meta.get("sure_dtype", False) or (nodes.is_ours(node) and nodes.packet(node) not in ANY_FLOAT)
 
 
 def _follows_its_weight(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Puts activations, batch norms and arithmetic that `fuse` left into the engine: into the step before them, if they can."""
+"""Takes the activations, batch norms and arithmetic that `fuse` left, into the step before them where it can."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from torch_ext._passes.nodes import require
 
 aten = torch.ops.aten
 WEIGHTED = ("conv", "transposed_conv", "linear")
-BINARY = {ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
+BINARY: dict[Any, str] = {ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
 END_IN_AN_ACTIVATION = (*WEIGHTED, *BINARY.values(), "pass", "layer_norm", "rms_norm", "group_norm")
 NO_NEIGHBOUR = "there is no layer beside it that it can join"
 MORE_ACTIVATIONS: dict[Any, Any] = {

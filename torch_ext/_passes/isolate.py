@@ -25,7 +25,8 @@ def own(input: Tensor, order: list[int]) -> Tensor:
 
 def is_contiguous(node: fx.Node) -> bool:
     """True for an `own` node whose memory lies in the order of its dimensions."""
-    return node.target is own and node.args[1] == sorted(node.args[1])  # type: ignore[arg-type]
+    order: Any = node.args[1] if node.target is own else None
+    return order is not None and order == sorted(order)
 
 
 def _pinned(node: fx.Node, reason: str) -> fx.Node:

@@ -93,7 +93,7 @@ def _as_slice(node: fx.Node) -> fx.Node | None:
     split, index = node.args
     if not nodes.calls(split, *SPLITS) or not nodes.has_sure_rank(split):
         return None
-    source, pieces, dim = split.kwargs.values()  # type: ignore[union-attr]
+    source, pieces, dim = nodes.arguments(split).values()
     sizes, is_signal = nodes.shape(source), views.is_signal(source)
     if (
         not sizes
@@ -113,7 +113,7 @@ def _as_slice(node: fx.Node) -> fx.Node | None:
     return None
 
 
-RULES = [
+RULES: list[dict[Any, nodes.Rule]] = [
     {aten.reshape.default: _shuffle},
     {aten.reshape.default: _as_flatten, operator.getitem: _as_slice, ops.avg_pool2d.default: _pool_first},
     # Patterns of several nodes, before those are taken one by one.

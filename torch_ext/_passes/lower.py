@@ -53,7 +53,7 @@ def _lower_product(node: fx.Node) -> fx.Node:
 
 
 def _lower_mean(node: fx.Node) -> fx.Node:
-    source, dims = nodes.first_input(node), node.kwargs["dim"]
+    source, dims = nodes.first_input(node), nodes.arguments(node)["dim"]
     nodes.require_dtype(source, torch.float32)
     nodes.require_dtype(node, torch.float32)
     nodes.require_sure_rank(source)

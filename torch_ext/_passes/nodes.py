@@ -182,6 +182,11 @@ def require_sure_rank(*nodes: Any) -> None:
     require(all(map(has_sure_rank, nodes)), "its rank depends on a size, through squeeze")
 
 
+def arguments(node: Any) -> Any:
+    """By name. Their types are the schema's, which a type checker cannot see."""
+    return node.kwargs
+
+
 def first_input(node: fx.Node) -> Any:
     return next(iter(node.args or node.kwargs.values()), None)
 

@@ -1,4 +1,4 @@
-"""Puts norms and softmax on our kernels: in the engine where the values lie as it needs them, and otherwise as operators."""
+"""Puts norms and softmax in the engine where the values lie as it needs them, and otherwise on single operators."""
 
 from typing import Any
 

@@ -33,7 +33,7 @@ def _recurrent(node: fx.Node) -> None:
     sequence, last_states = nodes.shape(x)[:2], []
     for layer in range(layers):
         own = range(layer * directions, (layer + 1) * directions)
-        terms = [[*weights[index * count : (index + 1) * count], None, None] for index in own]
+        terms: Any = [[*weights[index * count : (index + 1) * count], None, None] for index in own]
         gates = [add(ops.fused_linear.default, x, w[0], w[2], None, sizes=(*sequence, len(w[0]))) for w in terms]
         states = [add(aten.slice.Tensor, each, 0, own.start, own.stop) if layers > 1 else each for each in first_states]
         biases = [w[3] for w in terms] if values["has_biases"] else None

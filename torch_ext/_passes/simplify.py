@@ -26,7 +26,7 @@ def drop_cast(node: fx.Node) -> Any:
     )
     nodes.require(str(values.get("device") or "cpu") == "cpu", "it leaves the CPU")
     keeps_any = values.get("dtype") is None and "other" not in values
-    is_sure = has_sure_dtype(node) and (has_sure_dtype(source) or nodes.is_ours(source))
+    is_sure = has_sure_dtype(node) and has_sure_dtype(source)
     nodes.require(keeps_any or is_sure, "an input of another dtype would need it")
     return source
 

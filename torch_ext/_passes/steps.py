@@ -56,7 +56,7 @@ def is_float(value: Any) -> bool:
     """In every call, and with a dimension."""
     if isinstance(value, Tensor):
         return value.dtype == torch.float32 and value.layout == torch.strided and value.dim() > 0
-    is_sure = isinstance(value, fx.Node) and (has_sure_dtype(value) or nodes.is_ours(value))
+    is_sure = isinstance(value, fx.Node) and has_sure_dtype(value)
     return is_sure and nodes.dtype(value) == torch.float32 and nodes.has_sure_rank(value) and bool(nodes.shape(value))
 
 

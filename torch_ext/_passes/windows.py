@@ -103,7 +103,7 @@ def _adaptive_avg_pool(node: fx.Node) -> fx.Node:
     return _on_image(node, 2, ops.global_avg_pool2d.default)
 
 
-RULES = {
+RULES: dict[Any, nodes.Rule] = {
     aten.conv1d.default: partial(_conv, 1),
     aten.conv1d.padding: partial(_conv, 1),
     aten.conv2d.default: partial(_conv, 2),

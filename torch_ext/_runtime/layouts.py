@@ -11,7 +11,7 @@ Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
 def known_size(size: Any) -> int:
     """What a size was in the example."""
-    return size.node.hint or 0 if isinstance(size, torch.SymInt) else size
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def memory_order(tensor: Tensor) -> Order:

@@ -66,7 +66,7 @@ def _program(stretch: Stretch, inputs: list[Any], outputs: list[fx.Node]) -> tup
 
 def _replace(stretch: Stretch, before: fx.Node) -> None:
     graph = before.graph
-    views_after = []  # an output that is a view would be a copy
+    views_after: list[fx.Node] = []  # an output that is a view would be a copy
     for node in reversed(list(stretch)):
         if stretch[node][0] in VIEWS and not any(user in stretch for user in node.users):
             views_after.insert(0, node)

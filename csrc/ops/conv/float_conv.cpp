@@ -1,12 +1,16 @@
 #include "ops/conv/conv.h"
 #include "ops/conv/direct.h"
+#include "ops/conv/parts.h"
 #include "ops/conv/prepare_plan.h"
+#include "ops/conv/regions.h"
 
 namespace torch_ext {
 namespace {
 
 // A multiply on half the lanes costs half as much on some CPUs, and as much on others.
 constexpr double kNarrowerCost = 0.9;
+constexpr double kRegionCost = 5'000;  // of starting one, in the time of one vector multiply
+constexpr double kRegionsShare = 0.8;  // of the whole's cost, since they take more memory
 
 struct Choice {
   Context context;
@@ -35,10 +39,29 @@ Choice choose(const Context& context, const ConvProblem<F>& problem) {
   return {context, plan};
 }
 
+bool may_be_cut(const ConvProblem<Float32>& problem) {
+  return problem.shape.groups == 1 && problem.shape.axes[kHeight].dilation > 1;
+}
+
+// Null unless the regions together are clearly cheaper than the whole.
+Prepared prepare_regions(const Context& context, const ConvProblem<Float32>& problem, double whole_cost) {
+  const std::vector<ConvRegion> regions = regions_of(problem);
+  double cost = 0;
+  for (const ConvRegion& region : regions) cost += choose<Float32>(context, region.problem).plan.cost + kRegionCost;
+  if (regions.empty() || cost > kRegionsShare * whole_cost) return nullptr;
+  auto parts = std::make_unique<Parts>();
+  for (const auto& [part, first_output] : regions) {
+    const Choice choice = choose<Float32>(context, part);
+    parts->add(prepare_plan<Float32>(choice.context, part, choice.plan), 0, first_output);
+  }
+  parts->algorithm = "regions";
+  return parts;
+}
+
 // Null unless the plan picks this algorithm: a layer must give the same values whether it is fused or not.
 std::optional<Targeted> if_planned(const Context& context, const ConvProblem<Float32>& problem, Algorithm wanted) {
   const Choice choice = choose<Float32>(context, problem);
-  if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0) return std::nullopt;
+  if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0 || may_be_cut(problem)) return std::nullopt;
   return Targeted{choice.context, problem};
 }
 
@@ -52,6 +75,10 @@ std::optional<Targeted> if_pointwise(const Context& context, const ConvProblem<F
 template <class T>
 Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
   const Choice choice = choose<FloatFormat<T>>(context, problem);
+  if constexpr (std::is_same_v<T, float>) {
+    if (Prepared regions = may_be_cut(problem) ? prepare_regions(context, problem, choice.plan.cost) : nullptr)
+      return regions;
+  }
   return prepare_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
 }
 

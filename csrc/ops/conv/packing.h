@@ -61,6 +61,7 @@ Packing packed_filter(const Context& context, const Filter& filter, PackingKey k
     return Packing{buffer, bytes, search && all_finite(weights, size)};
   };
   key.part = filter.part;
+  key.region = filter.region;
   return filter.kept != nullptr ? filter.kept->packing(key, make) : make();
 }
 

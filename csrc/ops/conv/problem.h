@@ -26,6 +26,7 @@ struct Filter {
   const int32_t* zero_points = nullptr;  // one for each output channel
   PackedWeights* kept = nullptr;         // null if no packing outlives the call
   int64_t part = 0;                      // tells apart the filters that are cut from one weight
+  int64_t region = 0;                    // and those that are cut from one such part
 };
 
 // A residual has the output's layout, which is then channels-last.

@@ -4,29 +4,10 @@
 #include <utility>
 
 #include "ops/conv/conv.h"
+#include "ops/conv/parts.h"
 
 namespace torch_ext {
 namespace {
-
-// The phases take turns, so that a thread's share of the tasks reads one part of the input.
-struct Phases final : Layer {
-  struct Phase {
-    Prepared layer;
-    int64_t first_input, first_output;
-  };
-
-  void run(int64_t task, const Buffers& buffers) const override {
-    const auto& [layer, first_input, first_output] = phases[task % std::ssize(phases)];
-    if (task / std::ssize(phases) >= layer->tasks) return;
-    const void* input = static_cast<const float*>(buffers.inputs[0]) + first_input;
-    const auto* residual = static_cast<const float*>(buffers.residual);
-    layer->run(task / std::ssize(phases), {.inputs = &input,
-                                           .residual = residual != nullptr ? residual + first_output : nullptr,
-                                           .output = static_cast<float*>(buffers.output) + first_output});
-  }
-
-  std::vector<Phase> phases;
-};
 
 // The convolution that makes the outputs from `phase` on. Where no tap reaches them, it has no input channels.
 ConvProblem<Float32> phase_of(ConvProblem<Float32> part, const Extents& phase) {
@@ -75,20 +56,17 @@ ConvProblem<Float32> group_of(ConvProblem<Float32> part, int64_t group) {
 
 Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
   const ConvShape& shape = problem.shape;
-  auto whole = std::make_unique<Phases>();
+  auto whole = std::make_unique<Parts>();
   Extents phases{shape.group_outputs() == 1 ? 1 : shape.groups};
   for (const int axis : {kDepth, kHeight, kWidth})
     phases[axis] = smaller(shape.axes[axis].stride, shape.axes[axis].output);
   for_each_row(phases, [&](Extents phase) {
     const int64_t group = std::exchange(phase[kBatch], 0);
     for (; phase[kWidth] < phases[kWidth]; ++phase[kWidth]) {
-      Prepared layer = prepare_float_conv<float>(context, phase_of(group_of(problem, group), phase));
-      whole->tasks = larger(whole->tasks, layer->tasks * volume(phases));
-      whole->threads = larger(whole->threads, layer->threads);
-      whole->algorithm = layer->algorithm;
-      whole->phases.push_back(
-          {std::move(layer), group * shape.group_inputs() * problem.input.layout.channel_stride,
-           offset_of(phase, problem.output.strides) + group * shape.group_outputs() * problem.output.channel_stride});
+      whole->add(
+          prepare_float_conv<float>(context, phase_of(group_of(problem, group), phase)),
+          group * shape.group_inputs() * problem.input.layout.channel_stride,
+          offset_of(phase, problem.output.strides) + group * shape.group_outputs() * problem.output.channel_stride);
     }
   });
   return whole;

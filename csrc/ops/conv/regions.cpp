@@ -1,0 +1,57 @@
+#include "ops/conv/regions.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr int64_t kMostTaps = 3;  // along an axis; each region packs its own copy of the taps that it uses
+
+struct Stretch {
+  Range outputs, taps;
+};
+
+std::vector<Stretch> stretches_of(const Window& window) {
+  std::vector<Stretch> stretches;
+  for (int64_t output = 0; output < window.output; ++output) {
+    const Range taps =
+        indices_inside(output * window.stride - window.padding, window.dilation, window.taps, window.input);
+    if (taps.size() == 0) return {};
+    if (stretches.empty() || stretches.back().taps.begin != taps.begin || stretches.back().taps.end != taps.end)
+      stretches.push_back({{output, output}, taps});
+    ++stretches.back().outputs.end;
+  }
+  return stretches;
+}
+
+void crop(ConvRegion& region, int axis, const Stretch& stretch) {
+  ConvProblem<Float32>& part = region.problem;
+  Window& window = part.shape.axes[axis];
+  window.padding -= stretch.outputs.begin * window.stride + stretch.taps.begin * window.dilation;
+  window.output = stretch.outputs.size();
+  window.taps = stretch.taps.size();
+  if (window.taps == 1) window.dilation = 1;
+  part.filter.data =
+      static_cast<const float*>(part.filter.data) + stretch.taps.begin * part.filter.layout.strides[axis];
+  part.filter.region = (part.filter.region * (kMostTaps + 1) + stretch.taps.begin) * (kMostTaps + 1) + stretch.taps.end;
+  region.first_output += stretch.outputs.begin * part.output.strides[axis];
+}
+
+}  // namespace
+
+std::vector<ConvRegion> regions_of(const ConvProblem<Float32>& problem) {
+  const Window& down = problem.shape.axes[kHeight];
+  const Window& across = problem.shape.axes[kWidth];
+  const auto suits = [](const Window& w) {
+    return w.taps <= kMostTaps && w.dilation > 1 && w.output <= 8 * w.dilation;
+  };
+  if (!suits(down) || !suits(across) || problem.input.border != Border::constant) return {};
+  std::vector<ConvRegion> regions;
+  for (const Stretch& rows : stretches_of(down)) {
+    for (const Stretch& columns : stretches_of(across)) {
+      crop(regions.emplace_back(ConvRegion{problem, 0}), kHeight, rows);
+      crop(regions.back(), kWidth, columns);
+    }
+  }
+  return regions;
+}
+
+}  // namespace torch_ext

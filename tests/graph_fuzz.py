@@ -67,7 +67,7 @@ VIEWS = [
     *("{a}[:, :2]", "{a}[:, 0]", "{a}[..., ::2]", "{a}[:, :, 1:]", "{a}[:, :, :6]", "{a}[0]", "{a}[None]"),
     *("{a}.chunk(2, 1)[1]", "{a}.unbind(1)[0]", "{a}.squeeze()", "{a}.squeeze(2)", "{a}.unsqueeze(2)"),
     *("{a}[:, :1].expand_as({b})", "torch.einsum('nchw->nhwc', {a})", "torch.broadcast_tensors({a}, {b})[0]"),
-    *("{a}.view(torch.int32).view(torch.float32)", "{a}.unflatten(1, (2, -1))", "{a}.diagonal(0, -1, -2)"),
+    *("{a}.view(torch.int32).view({a}.dtype)", "{a}.unflatten(1, (2, -1))", "{a}.diagonal(0, -1, -2)"),
 ]
 WRITES = [
     *("{a}.mul_(-1.5)", "{a}.add_({b})", "{a}.relu_()", "{a}.clamp_(min=-0.25)", "{a}.pow_(2)", "{a}.gt_(0.37)"),
@@ -183,21 +183,23 @@ def reloaded(save, load, value):
     return load(file)
 
 
-def runners(rng, model, source, example, counts):
-    """Each with its name. The slower kinds take a share of the models."""
+def runners(rng, model, source, example, counts, boost):
+    """Each with its name. The slower kinds take a share of the models, which `boost` multiplies."""
     fast = torch_ext.optimize(model, (example.clone(),))
+    if rng.random() > 0.15:
+        vars(fast).pop("_original", None)  # it then refuses other paths, and does not capture them
     yield "optimize", fast
     is_whole = fast.report.startswith("The model runs as one graph")
     counts["whole"] += is_whole
-    if is_whole and "view(torch.int32)" not in source:  # TorchScript has no such operator
+    if is_whole and rng.random() < 0.5 and "view(torch.int32)" not in source:  # TorchScript has no such operator
         yield "TorchScript", reloaded(torch.jit.save, torch.jit.load, torch.jit.script(fast))
     if is_whole:
         yield "pickle", pickle.loads(pickle.dumps(fast))
-    if is_whole and rng.random() < 0.04:
+    if is_whole and rng.random() < 0.02 * boost:
         yield "export", reloaded(torch.export.save, torch.export.load, torch.export.export(fast, (example,))).module()
-    if (draw := rng.random()) < 0.03:
+    if (draw := rng.random() / boost) < 0.02:
         yield "in place", torch_ext.optimize(copy.deepcopy(model), inplace=True)
-    elif draw < 0.12:
+    elif draw < 0.07:
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -225,7 +227,7 @@ def lies_like(model, x, example):
 
 
 @torch.no_grad()
-def run_model(seed, counts):
+def run_model(seed, counts, boost=1):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     inputs = random_inputs(rng)
@@ -235,7 +237,7 @@ def run_model(seed, counts):
     strangers = [example.contiguous(memory_format=flipped), rng.choice([example.double(), (example * 9).abs().byte()])]
     name, x = "capture", example
     try:
-        for name, runner in runners(rng, model, source, example, counts):
+        for name, runner in runners(rng, model, source, example, counts, boost):
             counts[name] += 1
             for x in (
                 [example, example] if name == "export" else [example, *inputs, *strangers[: 2 * (name != "backend")]]

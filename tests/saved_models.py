@@ -102,7 +102,33 @@ class Packed(nn.Module):
         return self.qconv((x.repeat(1, 2, 1, 1) * 16 + 100).clamp(0, 255).to(torch.uint8)) + y[:, :4]
 
 
+class Mixed(nn.Module):
+    """The steps that came with format version 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(
+            *(nn.Conv2d(3, 8, 3, 4, 1, padding_mode="reflect"), nn.PReLU(8), nn.PixelShuffle(2), nn.GroupNorm(2, 2)),
+            *(nn.Mish(), nn.Upsample(scale_factor=1.5, mode="bilinear"), nn.Conv2d(2, 4, 1), nn.Softmax(1)),
+        )
+        self.volume = nn.Sequential(
+            *(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ELU(), nn.MaxPool3d(2)),
+            nn.ConvTranspose3d(4, 4, 2, 2, groups=2),
+        )
+        self.lstm, self.mix, self.norm = (
+            nn.LSTM(4, 3, batch_first=True, bidirectional=True),
+            nn.Linear(6, 8),
+            nn.RMSNorm(4),
+        )
+
+    def forward(self, x):
+        rows = self.volume(self.image(x)[:, None] * 9).mean((2, 3)).mT
+        a, b = self.mix(self.lstm(rows)[0]).chunk(2, -1)
+        return self.norm(a.tanh() * b)
+
+
 MODELS = {
+    "mixed": Mixed,
     "transformer": Transformer,
     "excited": Excited,
     "detector": Detector,

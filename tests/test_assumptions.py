@@ -110,13 +110,13 @@ def test_a_sparse_buffer():
 def test_the_report_gives_the_reason_that_a_pass_had():
     def unfusable(self, x):
         y = self.a(x)
-        return self.up(torch.add(y, y.relu(), alpha=2).clamp(min=0.5))
+        return self.pool(torch.add(y, y.relu(), alpha=2).clamp(min=0.5))
 
-    report = optimize(with_conv(unfusable, up=nn.ConvTranspose2d(8, 8, 2, groups=2)), (X,)).report
+    report = optimize(with_conv(unfusable, pool=nn.AvgPool2d(2, divisor_override=3)), (X,)).report
     for line in (
         "add: it scales its operand",
         "clamp: it lacks a finite, constant bound",
-        "transpose2d: it has groups",
+        "avg_pool2d: it overrides the divisor",
     ):
         assert line in report
 
@@ -133,3 +133,23 @@ def test_products_of_batches_run_on_our_kernel(product):
 def test_a_cast_after_a_pool_is_kept_for_other_dtypes():
     model = Lambda(lambda self, x: self.pool(x).float(), pool=nn.MaxPool2d(2))
     assert_same_behaviour(optimize(model, (X,)), model, X.double())
+
+
+def test_a_size_that_follows_from_a_reinterpreted_dtype_is_checked():
+    model = Lambda(lambda self, x: x * x.view(torch.int16).size(-1))
+    with pytest.raises(RuntimeError, match="was optimized for"):
+        optimize(model, (X,))(X.double())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.norm(x) * (x.size(0) if type(x.size(0)) is int else 2),
+        lambda self, x: self.norm(x).squeeze()[:, :6],
+    ],
+)
+def test_a_batch_that_changes_the_path_unseen_is_still_right(forward):
+    model = Lambda(forward, norm=nn.GroupNorm(1, 3))
+    fast = optimize(model, (X,))
+    for batch in (1, 3):
+        assert_same_behaviour(fast, model, torch.randn(batch, 3, 9, 9))

@@ -104,3 +104,9 @@ def test_a_write_to_an_input_beside_sizes_that_are_inputs_too():
     model = Lambda(lambda self, x: self.a(x.relu_().view_as(x)) * x.size(-1), a=nn.Conv2d(3, 3, 1))
     compiled = torch.compile(model, backend="torch_ext", dynamic=True)
     assert_same_behaviour(compiled, model, torch.randn(2, 3, 5, 6))
+
+
+def test_outputs_lie_as_the_real_kernels_leave_them():
+    model = Lambda(lambda self, x: self.norm(self.a(x)), a=nn.Conv2d(3, 4, 1), norm=nn.GroupNorm(2, 4))
+    x = torch.randn(2, 3, 5, 6).contiguous(memory_format=torch.channels_last)
+    assert torch.compile(model, backend="torch_ext")(x).stride() == model(x).stride()

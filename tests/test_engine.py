@@ -146,12 +146,12 @@ def test_stored_forms_of_a_later_release_are_refused_by_name(fast):
 
 
 def test_profile_names_the_users_layers_and_what_pytorch_runs(capsys):
-    model = Lambda(lambda self, x: self.net(x).softmax(1), net=Tiny())
+    model = Lambda(lambda self, x: self.net(x).cumsum(1), net=Tiny())
     fast = torch_ext.optimize(model, (X,))
     rows = torch_ext.profile(fast, (X,))
     stem = rows[0]
     assert (stem.name, stem.shape, stem.runs_on) == ("net.stem.0", "1x3x40x40 -> 1x16x20x20", "torch_ext")
     assert stem.algorithm in native.algorithms() and stem.seconds > 0 and stem.share_of_limit > 0
-    assert [row.name for row in rows if row.runs_on == "PyTorch"] == ["1 x aten::softmax"]
+    assert [row.name for row in rows if row.runs_on == "PyTorch"] == ["1 x aten::cumsum"]
     assert "net.head" in capsys.readouterr().out
     assert "torch_ext::conv net.stem.0" in operators_run(fast, X)

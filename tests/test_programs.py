@@ -36,12 +36,18 @@ class RandomProgram:
             self.split,
             self.up,
             self.int8,
+            self.norm,
+            self.resize,
+            self.multiply,
+            self.attend,
         ]
         for _ in range(rng.randint(1, 8)):
-            rng.choice(steps)(rng.choice([len(self.values) - 1, self.image()]))
+            rng.choice(steps)(rng.choice([len(self.values) - 1 if self.values[-1].dim() == 4 else 0, self.image()]))
 
     def image(self, like=None):
-        fits = lambda x: x.dtype == torch.float32 and (like is None or (x.shape[2:] == self.values[like].shape[2:]))  # noqa: E731
+        fits = lambda x: (
+            (x.dtype, x.dim()) == (torch.float32, 4) and (like is None or (x.shape[2:] == self.values[like].shape[2:]))
+        )
         return self.rng.choice([index for index, x in enumerate(self.values) if fits(x)])
 
     def add(self, kind, value, **fields):
@@ -128,6 +134,43 @@ class RandomProgram:
         y = ops.quantized_conv2d(self.values[q], own, w, scale, bias, *window.values(), None)
         self.add("int8_conv", y, inputs=q, ranges=own, weight=w, scale=scale, bias=bias, **window)
 
+    def norm(self, at):
+        x = self.values[at].contiguous(memory_format=torch.channels_last)
+        weight, bias, kind = *torch.randn(2, x.size(1)), self.rng.randrange(3)
+        if kind == 0 and x.size(1) > 1 and x[0, 0].numel() > 1:
+            self.add(
+                "group_norm",
+                ops.group_norm(x, 1, weight, bias),
+                inputs=at,
+                groups=1,
+                scale=weight,
+                shift=bias,
+                epsilon=1e-5,
+            )
+        elif kind == 1:
+            y = ops.layer_norm(x.movedim(1, -1), [x.size(1)], weight, bias).movedim(-1, 1)
+            self.add("layer_norm", y, inputs=at, scale=weight, shift=bias, epsilon=1e-5)
+        else:
+            self.add("softmax", ops.softmax(x.movedim(1, -1), -1).movedim(-1, 1), inputs=at, axis=1)
+
+    def resize(self, at):
+        x, size = self.values[at], [self.rng.randint(1, 20) for _ in range(2)]
+        if x.size(1) % 4 == 0 and self.rng.random() < 0.5:
+            self.add("pixel_shuffle", torch.pixel_shuffle(x, 2), inputs=at, size=2)
+        else:
+            self.add(
+                "resize", ops.interpolate(x, size, None, "linear"), inputs=at, size=size, linear=1, align_corners=0
+            )
+
+    def multiply(self, at):
+        other = self.conv(at, 1, may_add=False)
+        self.add("multiply", self.values[at].relu() * self.values[other], inputs=[at, other], left=("relu", 0, 0))
+
+    def attend(self, at):
+        x, causal = self.values[at], self.rng.randrange(2)
+        y = ops.scaled_dot_product_attention(x, x, x, None, bool(causal), 0.5).transpose(1, 2).flatten(2)
+        self.add("attention", y, inputs=[at] * 3, heads=[x.size(1)] * 3, factor=0.5, causal=causal, spelt_out=0)
+
     def text(self, outputs):
         return "\n".join([HEADER, *self.lines, *(f"output inputs={at} planar={planar}" for at, planar in outputs)])
 
@@ -139,7 +182,9 @@ def check_random_program(rng):
     results = ops.run_program(program.text(outputs), program.values[:1], program.weights)
     for result, (at, planar) in zip(results, outputs, strict=True):
         assert_same(result, program.values[at])
-        assert result.is_contiguous(memory_format=torch.contiguous_format if planar else torch.channels_last)
+        assert result.is_contiguous(
+            memory_format=torch.contiguous_format if planar or result.dim() < 4 else torch.channels_last
+        )
     assert len({tensor.data_ptr() for tensor in [*results, program.values[0]]}) == len(results) + 1
 
 

@@ -67,3 +67,9 @@ def test_a_state_dict_fits_a_model_whose_batch_was_once_fixed(architecture, kind
         fresh.load_state_dict(state)
         assert_near(fresh(x), expected, 2e-2 if kind == "int8" else 1e-4)
         state = fresh.state_dict()
+
+
+def test_a_model_that_was_pickled_in_place_is_still_fast():
+    model = LOADERS["pickle.pt"](SAVED / "excited.in_place.v2.pickle.pt")
+    assert_gives_its_sample(model, "excited.in_place.v2")
+    assert torch_ext.report(model).startswith("100%")

@@ -236,6 +236,8 @@ def interpolate(
         sizes = [math.floor(input.size(dim + 2) * given[dim]) for dim in range(dims)]
         if recompute_scale_factor is None or not recompute_scale_factor:
             factors = given
+            if torch.jit.is_tracing():  # it would record the sizes as constants
+                sizes = sizes[:0]
     else:
         raise ValueError("interpolate: give either size or scale_factor")
     return torch.ops.torch_ext.interpolate(input, sizes, factors, mode, align_corners is not None and align_corners)

@@ -124,13 +124,21 @@ Tensor softmax(const Tensor& input, int64_t dim) {
   return output;
 }
 
-// `factors` are those that `size` was found from, if it was.
-Tensor interpolate(const Tensor& input, c10::SymIntArrayRef size, std::optional<c10::ArrayRef<double>> factors,
+// `factors` are those that `given_size` was found from, if it was. They decide an empty one.
+Tensor interpolate(const Tensor& input, c10::SymIntArrayRef given_size, std::optional<c10::ArrayRef<double>> factors,
                    std::string_view mode, bool align_corners) {
   const Checks checks("interpolate", input);
   checks.dtype("input", input, {at::kFloat});
   const int64_t dims = input.dim() - 2;
   TORCH_CHECK(dims >= 1 && dims <= 3, checks.op, ": input must be 3-D, 4-D or 5-D, got size ", input.sym_sizes());
+  SymSizes size(given_size.begin(), given_size.end());
+  for (int64_t dim = 0; factors && dim < smaller(dims, std::ssize(*factors)); ++dim) {
+    const double factor = (*factors)[dim];
+    TORCH_CHECK(factor >= 1e-10 && factor <= 1e10, checks.op, ": scale_factor must be positive and finite");
+    if (!given_size.empty()) continue;
+    const auto from = static_cast<double>(input.sym_size(dim + 2).guard_int(__FILE__, __LINE__));
+    size.emplace_back(static_cast<int64_t>(std::min(from * factor, 0x1p44)));
+  }
   TORCH_CHECK(std::ssize(size) == dims && (!factors || std::ssize(*factors) == dims), checks.op,
               ": size and scale_factor must hold one value for each of the ", dims, " spatial dimensions");
   TORCH_CHECK_NOT_IMPLEMENTED(mode == "nearest" || mode == "nearest-exact" || mode == "linear", checks.op,
@@ -141,10 +149,8 @@ Tensor interpolate(const Tensor& input, c10::SymIntArrayRef size, std::optional<
     for (const c10::SymInt& each : {input.sym_size(dim + 2), size[dim]}) {
       TORCH_EXT_CHECK_SIZE(each.sym_ge(each.maybe_as_int().value_or(0) <= kLargestWindowValue ? 1 : INT64_MAX),
                            checks.op, ": sizes must be positive and below 2^31, got input of size ", input.sym_sizes(),
-                           " and size ", size);
+                           " and size ", c10::SymIntArrayRef(size));
     }
-    TORCH_CHECK(!factors || ((*factors)[dim] >= 1e-10 && (*factors)[dim] <= 1e10), checks.op,
-                ": scale_factor must be positive and finite");
     sizes.push_back(size[dim]);
   }
   const at::MemoryFormat format = input.suggest_memory_format();

@@ -16,7 +16,8 @@ namespace {
 
 std::mt19937 generator(1);  // NOLINT(bugprone-random-generator-seed)
 
-// An inverted residual block, a gate, two branches that are joined, a shuffle, and a head.
+// An inverted residual block, a gate, two branches that are joined, a shuffle, a head, and the steps that have no
+// filter.
 constexpr std::string_view kProgram = R"(torch_ext program 2
 input
 conv inputs=0 weight=0 stride=1,1 padding=1,1,1,1 dilation=1,1 groups=1 activation=relu,0,0
@@ -38,6 +39,15 @@ mean inputs=15
 flatten inputs=16
 linear inputs=17 weight=6
 transposed_conv inputs=10 weight=5 stride=2,2 padding=0,0,0,0 extra=0,0
+group_norm inputs=8 groups=4 epsilon=0.01 scale=2 activation=tanh,0,0
+layer_norm inputs=20 epsilon=0.01 shift=2 residual=8
+resize inputs=21 factor=1.5,2 linear=1 align_corners=0
+pixel_shuffle inputs=22 size=2
+softmax inputs=23 axis=2
+multiply inputs=4,6 left=mish,0,0
+attention inputs=25,4,10 heads=16,16,16 factor=0.5 causal=1 spelt_out=0
+output inputs=24 planar=0
+output inputs=26 planar=0
 output inputs=15 planar=1
 output inputs=18 planar=0
 output inputs=19 planar=0)";

@@ -15,9 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
+from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
-from torch_ext._capture.process import quietly
-from torch_ext._capture.respelt import SPELT_OUT
+from torch_ext._capture.process import for_inference, quietly, seeded
 from torch_ext._capture.sizes import terms
 from torch_ext._passes import aliases, nodes
 
@@ -123,6 +123,21 @@ def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
         raise NotCapturable(first_line(error)) from error
 
 
+def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
+    """Fakes do not always lie as the CPU's kernels leave their results. An unknown operator must not run twice."""
+    if any(getattr(node.target, "namespace", "aten") != "aten" for node in graph.nodes):
+        return
+    values = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
+    try:
+        with quietly(), for_inference(), seeded():
+            for index, node in enumerate(graph.find_nodes(op="placeholder")):
+                if isinstance(given := values[index], Tensor) and aliases.writers(aliases.group_of(node)):
+                    values[index] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
+            nodes.evaluate(graph, values, aliases.note_memory)
+    except (RuntimeError, IndexError) as error:
+        raise NotCapturable(first_line(error)) from error
+
+
 def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced:
     """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards."""
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -145,6 +160,7 @@ def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced
     fakes = {made[node]: node.meta.get("val") for node in made}
     for node in fakes:
         aliases.note_memory(node, fakes)
+    _note_real_memory(graph, examples)
     arguments = without_identities(graph).find_nodes(op="placeholder")
     for node in arguments:
         node.meta["sure_dtype"] = True

@@ -48,8 +48,12 @@ class _Questions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in self.questions:
-            self.answers.append(result.dtype if isinstance(result, Tensor) else result)
+        # Sizes depend on the dtype that is reinterpreted.
+        reinterprets = self.questions is DTYPE_QUESTIONS and func is Tensor.view and result.dtype != args[0].dtype
+        if func in self.questions or reinterprets:
+            self.answers.append(
+                args[0].dtype if reinterprets else result.dtype if isinstance(result, Tensor) else result
+            )
             if self.answers == self.expected:
                 raise _SameAnswers
         return result
@@ -137,7 +141,8 @@ class Prober:
                 ):
                     self.part.layouts[index] = list(memory_order(tensor))
 
-    def _agrees_when_grown(self, dims: set[tuple[int, int]]) -> bool:
+    def _agrees_when_grown(self, dims: set[tuple[int, int]]) -> bool | None:
+        """None if the model takes none of the sizes that are tried."""
         for step in (1, 2, 8, 32):
             shapes = [
                 [size + step * ((index, dim) in dims) for dim, size in enumerate(x.shape)]
@@ -147,7 +152,7 @@ class Prober:
                 verdict = self._agrees([_resized(x, shape) for x, shape in zip(self.given, shapes, strict=True)])
                 if verdict is not None:
                     return verdict
-        return True
+        return None
 
     def unsound_dims(self) -> set[tuple[int, int]]:
         """The (input, dimension) pairs that the rules leave free, but that the graph does not follow."""
@@ -157,10 +162,11 @@ class Prober:
             for dim, size in enumerate(sizes)
             if size < 0 and x.size(dim) > 1  # a batch of one has been tried already, as the capture had two
         }
-        if not free or self._agrees_when_grown(free):
+        if not free or (verdict := self._agrees_when_grown(free)):
             return set()
         by_position = [{pair for pair in free if pair[1] == dim} for dim in {dim for _, dim in free}]
-        return set(itertools.chain(*(dims for dims in by_position if not self._agrees_when_grown(dims)))) or free
+        unsound = set(itertools.chain(*(dims for dims in by_position if self._agrees_when_grown(dims) is False)))
+        return unsound or (free if verdict is False else set())
 
 
 def _varied(tensor: Tensor) -> Tensor:

@@ -56,8 +56,12 @@ SIZE_QUERIES = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  #
 SHAPE_QUERIES = (*SIZE_QUERIES, Tensor.dim, Tensor.__len__, F.interpolate, Tensor.ndim.__get__)  # type: ignore[attr-defined]
 
 
-def _counts_from_the_end(index: Any) -> bool:
-    return isinstance(index, tuple) and any(item is Ellipsis for item in index[:-1])
+def _depends_on_rank(index: Any) -> bool:
+    """PyTorch counts from the end after an ellipsis, and leaves out a slice that takes all of a fixed size."""
+    items = index if isinstance(index, tuple) else (index,)
+    return any(item is Ellipsis for item in items[:-1]) or any(
+        isinstance(item, slice) and item.stop is not None for item in items
+    )
 
 
 class _Size(torch.SymInt):
@@ -104,7 +108,7 @@ class Substitution(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in SHAPE_QUERIES:
             self.log.note_shape_query()
-        elif func in (Tensor.__getitem__, Tensor.__setitem__) and _counts_from_the_end(args[1]):
+        elif func in (Tensor.__getitem__, Tensor.__setitem__) and _depends_on_rank(args[1]):
             self.log.note_rank_query()
         elif func in SQUEEZERS:
             values: list[Any] = [*args, *kwargs.values()]

@@ -109,6 +109,8 @@ class Int8Rewriter:
                 made = self._reader_of_bytes(node)
             else:
                 made = self.result.node_copy(node, self._as_floats)
+            if node in self.plan.scale_of and nodes.dtype(made):
+                made.meta["dtype"] = torch.uint8
             (self.bytes if node in self.plan.scale_of else self.floats)[node] = made
         return self.result
 
@@ -168,7 +170,7 @@ class Int8Rewriter:
         total = self.result.call_function(
             aten.add.Tensor, *nodes.named_arguments(aten.add.Tensor, (product, self._as_floats(residual)), {})
         )
-        total.meta = {"dtype": torch.float32}
+        total.meta = {"dtype": torch.float32, "sure_dtype": True, "shape": nodes.shape(node)}
         if output["output_range"] is None and output["activation"] == "none":
             return total
         return self._convert(node, total, "activation", **output)

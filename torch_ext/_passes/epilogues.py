@@ -46,7 +46,7 @@ def _activation(node: fx.Node) -> fx.Node:
     name, *numbers = (ACTIVATIONS | MORE_ACTIVATIONS)[node.target](node.kwargs)
     require(
         all(type(each) in (int, float) and math.isfinite(each) for each in numbers),
-        "we have no kernel for its arguments",
+        "it lacks a finite, constant bound",
     )
     require(name != "clamp" or numbers[0] <= numbers[1], "its bounds cross")
     source = nodes.first_input(node)

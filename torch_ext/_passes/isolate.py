@@ -5,6 +5,8 @@ such memory begins at an `own` node, which lays it out as PyTorch did, and the v
 they run as the model wrote them, and so share what they shared there, at every size.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 

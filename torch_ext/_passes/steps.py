@@ -180,7 +180,7 @@ def step_of(node: fx.Node) -> Step | None:
         return fields.pop("kind")[0], fields
     if not nodes.calls(node, *SPELLINGS) or not nodes.has_sure_rank(node):
         return None
-    if nodes.dtype(node) not in (torch.float32, None) or (step := SPELLINGS[node.target](node)) is None:
+    if nodes.dtype(node) not in (torch.float32, torch.uint8, None) or (step := SPELLINGS[node.target](node)) is None:
         return None
     fields = _as_lists(step[1])
     for name, items in fields.items():

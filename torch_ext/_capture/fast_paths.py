@@ -1,11 +1,10 @@
-"""What Dynamo records in a form that the passes cannot use: fused transformer operators, and a misleading layout."""
+"""PyTorch's fused transformer operators, which Dynamo records whole, spelt out in operators that the passes know."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 
 def _self_attention(
@@ -44,14 +43,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     return x
 
 
-def _batch_norm(x: Tensor, *others: Any) -> Tensor:
-    """On the CPU, input with gaps gives a contiguous result, though its fake does not."""
-    result = F.batch_norm(x, *others)
-    return result if is_non_overlapping_and_dense_or_false(x) else result.contiguous()
-
-
 SPELT_OUT: dict[Any, Any] = {
-    F.batch_norm: _batch_norm,
     torch._native_multi_head_attention: _multi_head,
     torch._transformer_encoder_layer_fwd: _encoder_layer,
 }

@@ -95,6 +95,9 @@ CHANGES = {
     "a replaced layer": lambda model: model.body.__setitem__(3, nn.Conv2d(8, 8, 3).eval()),
     "a deleted layer": lambda model: model.body.__delitem__(1),
     "a patched forward": lambda model: setattr(model.body[2], "forward", torch.tanh),
+    "a larger filter": lambda model: setattr(model.body[3], "weight", nn.Parameter(torch.randn(8, 8, 3, 3))),
+    "a larger filter through data": lambda model: setattr(model.body[3].weight, "data", torch.randn(8, 8, 3, 3)),
+    "no bias": lambda model: setattr(model.body[3], "bias", None),
     "a stride": lambda model: setattr(model.body[0], "stride", (2, 2)),
     "a layout": lambda model: model.to(memory_format=torch.channels_last),
 }

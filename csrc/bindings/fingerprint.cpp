@@ -53,8 +53,9 @@ void add_contents(Hash& hash, const Tensor& tensor, Reading reading) {
 }
 
 int64_t thorough_fingerprint(at::TensorList tensors) {
-  for (const Tensor& tensor : tensors)
-    TORCH_CHECK(tensor.is_cpu() && tensor.has_storage(), "_fingerprint: takes dense CPU tensors");
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.is_cpu() || !tensor.has_storage()) return 0;  // a weight that has left the CPU
+  }
   return static_cast<int64_t>(fingerprint(tensors, Reading::thorough));
 }
 

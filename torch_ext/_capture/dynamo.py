@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -80,6 +80,13 @@ def arithmetic_bounded() -> Iterator[None]:
         if exceeded:
             raise exceeded[0] from None
         raise
+
+
+def drop_guards(is_needless: Callable[[Any], bool]) -> None:
+    """Call it while Dynamo compiles. After a network has run, each guard costs a few misses of the caches."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
+    for guard in list(filter(is_needless, guards)):
+        guards.discard(guard)
 
 
 def _is_weight(node: fx.Node, example: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_ext._capture.dynamo import Traced
+from torch_ext._capture.dynamo import Traced, drop_guards
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.process import for_inference
 from torch_ext._packing import forget_packings
@@ -22,6 +22,14 @@ from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.layouts import storages
 from torch_ext._runtime.modules import function_from
 from torch_ext._runtime.weights import Watch, interned
+
+
+class OtherKindOfWeight(Exception):
+    """A weight's type, size, dtype or device is no longer what Dynamo traced, and no guard has said so."""
+
+
+def _kind(value: Any) -> Any:
+    return type(value), *((value.shape, value.dtype, value.device, value.layout) if isinstance(value, Tensor) else ())
 
 
 @dataclass
@@ -41,10 +49,21 @@ class CompiledGraph:
         self._variables = [index for index in range(count) if index not in traced.weights]
         self._builds: dict[tuple[int, ...], _Build] = {}
         self._stays_in_pytorch = False
+        self._unguarded: list[Any] | None = None  # the weights' kinds, once Dynamo no longer checks them
+
+    def take_over_guards(self, values: Sequence[Any]) -> None:
+        """The watch reads each weight anyway, and at a third of the cost. Calls may then raise OtherKindOfWeight."""
+        self._unguarded = [(_kind(values[index]), values[index].stride()) for index in self._traced.weights]
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        sources = {placeholders[index].meta["grapharg"].source for index in self._traced.weights}
+        drop_guards(lambda guard: guard.originating_source in sources and guard.create_fn_name() == "TENSOR_MATCH")
 
     def build(self, values: Sequence[Any]) -> fx.Graph:
         """For the weights among a call's values. Returns the graph after the passes."""
         weights = [values[index] for index in self._traced.weights]
+        for weight, (kind, strides) in zip(weights, self._unguarded or (), strict=False):
+            if _kind(weight) != kind or weight.stride() != strides:
+                raise OtherKindOfWeight
         watch = Watch(weights)  # first, so that a write during the build is seen by the next call
         with for_inference():
             graph = self._traced.bound(dict(zip(self._traced.weights, weights, strict=True)))

@@ -22,13 +22,13 @@ from torch.nn.modules import module as all_modules
 
 from torch_ext._capture import work
 from torch_ext._capture.copying import ACCELERATOR, user_hooks
-from torch_ext._capture.dynamo import arithmetic_bounded, described, trace
+from torch_ext._capture.dynamo import arithmetic_bounded, described, drop_guards, trace
 from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._capture.process import compile_lock, quietly
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import report
 from torch_ext._passes.join import joined
-from torch_ext._runtime.compiled import CompiledGraph
+from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
 from torch_ext._runtime.gradient import Recipe, Recomputed, why_not_repeatable
 from torch_ext._runtime.ledger import GraphRecord, Ledger
 
@@ -37,6 +37,7 @@ DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "allow_rnn": True,
     "capture_scalar_outputs": True,
+    "record_runtime_overhead": False,
     "specialize_float": True,
     "suppress_errors": False,
     "recompile_limit": 2 * MOST_CAPTURES,
@@ -118,6 +119,8 @@ class Accelerator:
             before = set_eval_frame(False)  # type: ignore[arg-type]  # runs a graph whose guards hold, and makes none
             try:
                 result = self._entry(module, args, kwargs)
+            except OtherKindOfWeight:  # before the graph has had any effect
+                self._entry, result = _fresh_entry(), MISSED
             finally:
                 set_eval_frame(before)
             if result is not MISSED:
@@ -175,6 +178,14 @@ class Accelerator:
             raise NotCapturable("it turns gradients on")
         if needs_gradient and (obstacle or traced.final_grad_mode is False):
             raise NotCapturable(f"gradients are on, and {obstacle or 'it turns them off'}")
+
+        if not torch.is_grad_enabled():
+            compiled.take_over_guards(examples)
+        implied = (
+            "_hooks_with_kwargs",
+            *(() if torch.is_grad_enabled() else ("_backward_hooks", "_backward_pre_hooks")),
+        )
+        drop_guards(lambda guard: guard.name.endswith(implied))
 
         def run(*values: Any) -> Any:
             record.calls += 1

@@ -24,7 +24,7 @@ demo: build
 test: build
 	$(BIN)/pytest $(ARGS)
 
-test-slow: build
+test-slow: build sanitize-quick
 	$(BIN)/pytest -m slow $(ARGS)
 
 # OpenVINO's core needs only NumPy. Its dependencies would bring telemetry.

@@ -23,9 +23,9 @@ class PixelAttention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = self.norm(x).flatten(2).mT
+        rows = self.norm(x).flatten(2).transpose(1, 2)
         heads = [layer(rows)[:, None] for layer in (self.query, self.key, self.value)]
-        return x + self.out(F.scaled_dot_product_attention(*heads)[:, 0]).mT.reshape(x.shape)
+        return x + self.out(F.scaled_dot_product_attention(*heads)[:, 0]).transpose(1, 2).reshape(x.shape)
 
 
 def vae_decoder(widths: tuple[int, ...] = (256, 256, 128, 64)) -> nn.Module:

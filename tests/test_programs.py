@@ -45,9 +45,11 @@ class RandomProgram:
             rng.choice(steps)(rng.choice([len(self.values) - 1 if self.values[-1].dim() == 4 else 0, self.image()]))
 
     def image(self, like=None):
-        fits = lambda x: (
-            (x.dtype, x.dim()) == (torch.float32, 4) and (like is None or (x.shape[2:] == self.values[like].shape[2:]))
-        )
+        def fits(x):
+            return (x.dtype, x.dim()) == (torch.float32, 4) and (
+                like is None or x.shape[2:] == self.values[like].shape[2:]
+            )
+
         return self.rng.choice([index for index, x in enumerate(self.values) if fits(x)])
 
     def add(self, kind, value, **fields):

@@ -140,9 +140,9 @@ class Emitter:
         if order == sorted(order):
             return f"{code}.{dense}"
         ordered = f"{code}.permute({order}).{dense}.permute({[order.index(dim) for dim in sorted(order)]})"
-        return (
-            ordered if nodes.has_sure_rank(node) else f"{ordered} if {code}.dim() == {len(order)} else {code}.{dense}"
-        )
+        # TorchScript takes the rank of any conv2d for 4, though its input may lack a batch.
+        has_rank = f"{code}.unsqueeze(0).dim() == {len(order) + 1}"
+        return ordered if nodes.has_sure_rank(node) else f"{ordered} if {has_rank} else {code}.{dense}"
 
     def _value(self, value: Any, label: str) -> str:
         if isinstance(value, fx.Node):

@@ -99,10 +99,13 @@ USES: dict[str, Callable[[], Use]] = {
 
 def contest(use: Callable[[], Use]) -> Contest:
     """tests/test_libraries.py compares the results."""
+    threads = torch.get_num_threads()
     (_, theirs), (model, ours) = use(), use()
+    theirs()
     torch_ext.optimize(model, inplace=True)
     seconds = []
     for _ in range(2):
+        torch.set_num_threads(threads)  # Ultralytics sets its own count on a first call
         start = time.perf_counter()
         ours()
         seconds.append(time.perf_counter() - start)

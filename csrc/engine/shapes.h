@@ -116,6 +116,7 @@ class ShapeInference {
 
   bool is_int8() const { return step_->kind == Kind::int8_conv || step_->kind == Kind::int8_linear; }
 
+  // NOLINTBEGIN(bugprone-return-const-ref-from-parameter): each is given an element of values_
   const Value& image(const Value& value) const {
     require(value.is_image(), "input must be 4-D (batch, channels, height, width) or 5-D, got ", value);
     return value;
@@ -134,6 +135,8 @@ class ShapeInference {
     require(fits, "its window does not have the dimensions of ", value);
     return value;
   }
+
+  // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
   static Value with_channels(Value value, const Size& channels) {
     value.sizes[value.channel_dim()] = channels;

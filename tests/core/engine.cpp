@@ -73,6 +73,7 @@ struct Tensor {
 
 void on_real_threads(int64_t parts, Threads::Body body, const void* state) {
   std::vector<std::future<void>> others;
+  others.reserve(parts);
   for (int64_t part = 0; part < parts; ++part) others.push_back(std::async(std::launch::async, body, state, part));
   for (auto& other : others) other.get();
 }

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnxruntime
 import torch
@@ -15,7 +16,8 @@ Runner = Callable[[Tensor], Tensor]
 
 
 def export_onnx(model: nn.Module, x: Tensor, path: Path) -> None:
-    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=20)
+    with mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False):  # ONNX has no such operator
+        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=20)
 
 
 def onnx_session(path: Path) -> Runner:

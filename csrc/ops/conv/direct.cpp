@@ -5,8 +5,11 @@
 namespace torch_ext {
 namespace {
 
-constexpr double kTaskWork = 100'000;  // vector multiplies; helping with less only moves data between cores
-constexpr int64_t kWideLayer = 256;    // channels; its tasks stay wide enough to skip zeros
+// In vector multiplies. Helping with less than a task only moves data between cores, but a short layer that is cut so
+// coarsely leaves a thread waiting for most of it. Its tasks may also be too narrow to skip zeros.
+constexpr double kTaskWork = 400'000;
+constexpr double kShortLayerWork = 2'000'000;
+constexpr double kShortTaskWork = 100'000;
 
 template <class F>
 class DirectLayer final : public ConvLayer<F> {
@@ -19,8 +22,10 @@ class DirectLayer final : public ConvLayer<F> {
     this->threads = context.threads.worth(direct_.work()).count;
     BlockRequest request = direct_.block_request();
     if (direct_.reads_in_place(box_of(request.extents))) {  // a patch would be copied again for each task
-      request.wanted_tasks = static_cast<int64_t>(std::min(direct_.work() / kTaskWork, double{INT32_MAX}));
-      request.column_step = problem.shape.out_channels >= kWideLayer ? direct_.most_sparse_panels() : 1;
+      const bool is_short = direct_.work() < kShortLayerWork;
+      request.wanted_tasks =
+          static_cast<int64_t>(std::min(direct_.work() / (is_short ? kShortTaskWork : kTaskWork), double{INT32_MAX}));
+      request.column_step = is_short ? 1 : direct_.most_sparse_panels();
     }
     blocks_ = Blocks(request, this->threads);
     this->tasks = blocks_.tasks();

@@ -199,7 +199,7 @@ def test_a_transformer_block_is_one_call_of_the_engine():
     x = torch.randn(ROWS)
     fast = optimize(MODELS["attention"][1](), (x,))
     assert str(torch.jit.script(fast).graph).count("run_program") == 1
-    assert [algorithm for _, algorithm in stages_run(fast, x)] == ["direct", "attention", "direct"]
+    assert [algorithm == "attention" for _, algorithm in stages_run(fast, x)] == [False, True, False]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -110,3 +110,9 @@ def test_outputs_lie_as_the_real_kernels_leave_them():
     model = Lambda(lambda self, x: self.norm(self.a(x)), a=nn.Conv2d(3, 4, 1), norm=nn.GroupNorm(2, 4))
     x = torch.randn(2, 3, 5, 6).contiguous(memory_format=torch.channels_last)
     assert torch.compile(model, backend="torch_ext")(x).stride() == model(x).stride()
+
+
+def test_a_write_to_a_contiguous_copy_leaves_its_source():
+    model = Lambda(lambda self, x: ((y := self.norm(x)).contiguous().relu_(), y), norm=nn.GroupNorm(1, 4))
+    x = torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    assert_same_behaviour(torch.compile(model, backend="torch_ext"), model, x)

@@ -19,6 +19,7 @@ from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.process import for_inference, quietly, seeded
 from torch_ext._capture.sizes import terms
+from torch_ext._capture.substitute import always_contiguous
 from torch_ext._passes import aliases, nodes
 
 LONGEST_QUESTION = 300  # terms
@@ -115,6 +116,11 @@ def _mode_of(module: fx.GraphModule) -> Any:
 class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return (target if kwargs else SPELT_OUT.get(target, target))(*args, **kwargs)
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target == "contiguous":  # a fake may be contiguous where the real tensor is not
+            return always_contiguous(*args, **kwargs)
+        return super().call_method(target, args, kwargs)
 
 
 def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:

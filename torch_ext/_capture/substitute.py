@@ -26,7 +26,7 @@ def _view(input: Tensor, *shape: Any, **named: Any) -> Tensor | None:
     return None if isinstance(given[0], torch.dtype) else input.reshape(*given)
 
 
-def _contiguous(input: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+def always_contiguous(input: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
     """Python would skip the call for this example, though another may need the copy."""
     return aten.contiguous.default(aten.alias.default(input), memory_format=memory_format)
 
@@ -44,7 +44,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     torch.linspace: ramps.linspace,
     Tensor.view: _view,
     Tensor.view_as: Tensor.reshape_as,
-    Tensor.contiguous: _contiguous,
+    Tensor.contiguous: always_contiguous,
     **{getattr(Tensor, name): _on_alias(getattr(Tensor, name)) for name in CASTS},
 }
 # Their results alias nothing, so a relabelled copy can stand for them.

@@ -36,6 +36,7 @@ def before_and_after(model, call, plain_call=None):
     with torch.no_grad():
         expected, (whole, _) = (plain_call or call)(), left_to_pytorch(plain_call or call)
         optimize(model, inplace=True)
+        call()  # a model that fills a cache in its first call is captured again in its second
         actual = call()
         left, uncounted = left_to_pytorch(call)
     assert left <= 0.1 * whole and not uncounted

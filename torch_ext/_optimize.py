@@ -10,24 +10,29 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     inplace: bool = False,
+    precision: str = "float32",
 ) -> torch.nn.Module:
     """Puts a model's layers on our kernels. `example_inputs` is a tuple of positional arguments.
 
     With `inplace=True` the model itself gets faster, and is returned. An example only warms it up.
     Otherwise the result is a new module, which can be scripted and exported. `model` must then be in eval mode, and
     is left untouched. `torch_ext.report` says what was fused, what was left to PyTorch, and why.
+
+    `precision="int16"` rounds the operands of products to 16 bits wherever that is faster. It needs no data.
     """
     # torch.export and Dynamo take seconds to import.
     from torch_ext._capture.observe import run_example
     from torch_ext._capture.partition import check_model, partition
     from torch_ext._capture.process import our_turn
+    from torch_ext._passes.precision import check_precision
     from torch_ext._runtime.in_place import accelerate
 
+    check_precision("optimize", precision)
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     kwargs = dict(example_kwargs or {})
     check_model(model, "optimize", will_run=bool(args or kwargs or not inplace))
     if inplace:
-        accelerate(model)
+        accelerate(model, precision)
         if args or kwargs:
             with torch.no_grad():
                 run_example(model, args, kwargs)
@@ -35,7 +40,9 @@ def optimize(
     if not args and not kwargs:
         raise ValueError("optimize: give an example, as in optimize(model, (x,)), or pass inplace=True")
     with our_turn():
-        return partition(model, args, kwargs, keeps_original=True).assemble()
+        whole = partition(model, args, kwargs, keeps_original=True)
+        whole.set_precision(precision)
+        return whole.assemble()
 
 
 def restore(model: torch.nn.Module) -> torch.nn.Module:

@@ -24,8 +24,9 @@ class StageObserver final : public engine::Observer {
     const std::chrono::duration<double> seconds = Clock::now() - start_;
     record_.reset();
     if (!timed) return;
-    timed->push_back({stage.name, kind_of(stage), stage.layer->algorithm, stage.from.sizes, stage.to.sizes,
-                      seconds.count(), stage.flops, stage.bytes});
+    const std::string algorithm = std::string(stage.layer->int16 ? "int16 " : "") + stage.layer->algorithm;
+    timed->push_back({stage.name, kind_of(stage), algorithm, stage.from.sizes, stage.to.sizes, seconds.count(),
+                      stage.flops, stage.bytes});
   }
 
  private:

@@ -110,7 +110,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 // The lists hold one tensor for each direction, and so do the states along their first dimension.
 // Returns the output, the last hidden state and, in an LSTM, the last cell.
 std::vector<Tensor> recurrence(at::TensorList gates, at::TensorList states, at::TensorList weights,
-                               const std::optional<c10::List<Tensor>>& given_biases, bool batch_first) {
+                               const std::optional<c10::List<Tensor>>& given_biases, bool batch_first, bool int16) {
   const std::vector<Tensor> biases = given_biases ? given_biases->vec() : std::vector<Tensor>{};
   const int64_t directions = std::ssize(gates);
   TORCH_CHECK(directions >= 1 && directions <= 2 && weights.size() == gates.size() &&
@@ -147,7 +147,8 @@ std::vector<Tensor> recurrence(at::TensorList gates, at::TensorList states, at::
                      gates[0].size(1 - time),
                      hidden,
                      strides_for(width.expect_int()),
-                     strides_for(hidden * directions)};
+                     strides_for(hidden * directions),
+                     int16};
   std::vector<Tensor> held;
   std::vector<std::shared_ptr<PackedWeights>> packings;
   const auto dense = [&](const Tensor& tensor) {
@@ -181,7 +182,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "bool is_causal=False, float? scale=None, bool enable_gqa=False) -> Tensor");
   define_operator<recurrence>(library,
                               "recurrence(Tensor[] gates, Tensor[] states, Tensor[] weights, Tensor[]? biases, "
-                              "bool batch_first) -> Tensor[]");
+                              "bool batch_first, bool int16=False) -> Tensor[]");
 }
 
 }  // namespace torch_ext

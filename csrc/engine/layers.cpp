@@ -107,7 +107,8 @@ Layers::HeldConv Layers::float_conv(int64_t index, const Layout& input, const La
            .input = {.layout = input, .border = static_cast<Border>(step.border.empty() ? 0 : step.border[0])},
            .filter = {.data = weight.data, .layout = filter, .kept = terms->packings.get()},
            .epilogue = terms->epilogue,
-           .output = output},
+           .output = output,
+           .int16 = !step.int16.empty()},
           terms};
 }
 

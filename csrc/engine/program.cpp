@@ -24,13 +24,13 @@ constexpr Syntax kLayers[] = {
     {Kind::input, "input", kAnyCount, "", ""},
     {Kind::output, "output", 1, "inputs planar", ""},
     {Kind::conv, "conv", 1, "inputs weight stride padding dilation groups",
-     "bias residual activation slopes statistics scale shift epsilon border"},
-    {Kind::linear, "linear", 1, "inputs weight", "bias residual activation slopes"},
+     "bias residual activation slopes statistics scale shift epsilon border int16"},
+    {Kind::linear, "linear", 1, "inputs weight", "bias residual activation slopes int16"},
     {Kind::int8_conv, "int8_conv", 1, "inputs ranges weight scale bias stride padding dilation groups",
      "residual output_range activation"},
     {Kind::int8_linear, "int8_linear", 1, "inputs ranges weight scale bias", "output_range activation"},
     {Kind::transposed_conv, "transposed_conv", 1, "inputs weight stride padding extra",
-     "dilation groups bias residual activation slopes statistics scale shift epsilon"},
+     "dilation groups bias residual activation slopes statistics scale shift epsilon int16"},
     {Kind::max_pool, "max_pool", 1, "inputs kernel stride padding dilation ceil_mode", ""},
     {Kind::avg_pool, "avg_pool", 1, "inputs kernel stride padding ceil_mode count_padding", "ranges"},
     {Kind::mean, "mean", 1, "inputs", "ranges"},
@@ -44,7 +44,7 @@ constexpr Syntax kLayers[] = {
     {Kind::rms_norm, "rms_norm", 1, "inputs epsilon", "scale residual activation"},
     {Kind::group_norm, "group_norm", 1, "inputs groups epsilon", "scale shift activation slopes"},
     {Kind::softmax, "softmax", 1, "inputs axis", ""},
-    {Kind::attention, "attention", 3, "inputs heads factor causal spelt_out", "mask"},
+    {Kind::attention, "attention", 3, "inputs heads factor causal spelt_out", "mask int16"},
     {Kind::add, "add", 2, "inputs", "left right activation"},
     {Kind::subtract, "subtract", 2, "inputs", "left right activation"},
     {Kind::multiply, "multiply", 2, "inputs", "left right activation"},
@@ -93,6 +93,7 @@ constexpr Field kFields[] = {
     {"size", &Step::size, kAnyCount, 1},
     {"linear", &Step::linear, 1},
     {"align_corners", &Step::align_corners, 1},
+    {"int16", &Step::int16, 1, 1},
 };
 
 std::vector<std::string_view> split(std::string_view text, char separator) {

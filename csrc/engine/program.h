@@ -54,7 +54,8 @@ struct Step {
   Numbers inputs, residual, gate, mask;                                          // earlier values
   Numbers weight, bias, scale, ranges, output_range, statistics, shift, slopes;  // weights
   Numbers stride, padding, dilation, groups, kernel, extra, border;              // of a window
-  Numbers ceil_mode, count_padding, channels, planar, axis, heads, causal, spelt_out, size, linear, align_corners;
+  Numbers ceil_mode, count_padding, channels, planar, axis, heads, causal, spelt_out, size, linear, align_corners,
+      int16;
   Reals epsilon, factor;
   Activation activation, left, right;
 

@@ -86,7 +86,8 @@ Prepared Layers::attention(int64_t index, const std::vector<Layout>& inputs, con
                     .output = head_strides(shapes_[index], output, step.heads[0]),
                     .scale = static_cast<float>(step.factor[0]),
                     .causal = step.causal[0] != 0,
-                    .spelt_out = step.spelt_out[0] != 0};
+                    .spelt_out = step.spelt_out[0] != 0,
+                    .int16 = !step.int16.empty()};
   for (const int64_t mask : step.mask) {
     const std::vector<int64_t> own = broadcast_strides(shapes_[mask], inputs[3], 4);
     problem.mask_strides = {own[0], own[1], own[2], own[3]};

@@ -97,6 +97,16 @@ struct IntegerFormat {
   static constexpr bool kInteger = true;
 };
 
+// Floats that are rounded to 16 bits for one product. Each run of a row, and of a panel's columns, is led by one more
+// unit: the float that one of its integers stands for. Sums become floats again at the end of each run.
+struct Rounded {
+  using Operand = int16_t;
+  using Weight = int16_t;
+  using Sum = float;
+  using Epilogue = FloatEpilogue<float>;
+  static constexpr int kUnit = 2;
+};
+
 using Float32 = FloatFormat<float>;
 using Float64 = FloatFormat<double>;
 using Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates

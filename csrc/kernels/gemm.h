@@ -35,18 +35,32 @@ inline void prefetch_rows(const GemmJob<F>& job, Range rows) {
   }
 }
 
-// Adds the product of Rows rows, from `first_row` on, to the tile.
+template <class F, class V, int Rows, int Cols>
+inline void add_sums(Tile<V, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first) {
+  tile.each([sums = job.sums, stride = job.sums_stride, first](V& sum, int row, int col) {
+    sum += load<V>(sums + (first + row) * stride + col * kLanesOf<V>);
+  });
+}
+
+template <class F, class V, int Rows, int Cols>
+inline void store_sums(Tile<V, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first) {
+  tile.each([sums = job.sums, stride = job.sums_stride, first](V& sum, int row, int col) {
+    store(sums + (first + row) * stride + col * kLanesOf<V>, sum);
+  });
+}
+
+// Adds the product of one run, which starts at `k` in each row, to the tile. `weights` moves past it.
 template <class F, int Rows, int Cols>
-inline void accumulate_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first_row, Prefetch& next) {
-  using V = Sums<F>;
+inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>& job,
+                           const typename F::Operand* const (&rows)[Rows], int64_t k,
+                           const typename F::Weight*& weights, Prefetch& next) {
+  using V = Products<F>;
   constexpr int kVectorWeights = kLanesOf<V> * F::kUnit;
-  const typename F::Operand* rows[Rows];
-  unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first_row + row]; });
-  const auto step = [&](int64_t k, const typename F::Weight* weights) {
+  const auto step = [&](int64_t at, const typename F::Weight* from) {
     V panel_row[Cols];
-    unroll<Cols>([&](int col) { panel_row[col] = load<V>(weights + col * kVectorWeights); });
+    unroll<Cols>([&](int col) { panel_row[col] = load<V>(from + col * kVectorWeights); });
     unroll<Rows>([&](int row) {
-      const V x = broadcast_unit<F>(rows[row] + k);
+      const V x = broadcast_unit<F>(rows[row] + at);
       unroll<Cols>([&](int col) { tile.at[row][col] = accumulate<F>(tile.at[row][col], x, panel_row[col]); });
     });
   };
@@ -54,46 +68,67 @@ inline void accumulate_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& j
   // The unrolled loop needs packed weights, and fetches a line at every other step.
   constexpr int kSteps = unrolled_steps(Rows, Cols);
   const bool unrolled = kSteps > 1 && job.weight_stride == Cols * kVectorWeights && 2 * next.step <= 64;
-  const int64_t unrolled_length = unrolled ? job.run_length & -(kSteps * F::kUnit) : 0;
+  const int64_t run_end = k + job.run_length;
+  for (const int64_t end = k + (unrolled ? job.run_length & -(kSteps * F::kUnit) : 0); k != end;
+       k += kSteps * F::kUnit) {
+    unroll<kSteps>([&](int i) {
+      if (i % 2 == 0) prefetch<Fetch::far>(bits_as<const void*>(next.address), i * next.step);
+      step(k + i * F::kUnit, weights + i * Cols * kVectorWeights);
+    });
+    weights += kSteps * Cols * kVectorWeights;
+    next.address += kSteps * next.step;
+  }
+  for (; k != run_end; k += F::kUnit) {
+    unroll<fetched_lines(Cols)>([&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
+    step(k, weights);
+    weights += job.weight_stride;
+    next.address += next.step;
+  }
+}
+
+// Makes the tile the product of Rows rows, from `first` on, plus the job's earlier sums if it has any.
+template <class F, int Rows, int Cols>
+inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first, Prefetch& next) {
+  const typename F::Operand* rows[Rows];
+  unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first + row]; });
   const typename F::Weight* weights = job.weights;
   const int64_t* run = job.runs;
-  do {
-    int64_t k = *run;
-    for (const int64_t end = k + unrolled_length; k != end; k += kSteps * F::kUnit) {
-      unroll<kSteps>([&](int i) {
-        if (i % 2 == 0) prefetch<Fetch::far>(bits_as<const void*>(next.address), i * next.step);
-        step(k + i * F::kUnit, weights + i * Cols * kVectorWeights);
-      });
-      weights += kSteps * Cols * kVectorWeights;
-      next.address += kSteps * next.step;
-    }
-    for (const int64_t end = *run + job.run_length; k != end; k += F::kUnit) {
-      unroll<fetched_lines(Cols)>([&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
-      step(k, weights);
+  if constexpr (std::is_same_v<F, Rounded>) {
+    while (true) {
+      const int16_t* const column_steps = weights;
       weights += job.weight_stride;
-      next.address += next.step;
+      Tile<Ints, Rows, Cols> whole;
+      whole.clear();
+      accumulate_run(whole, job, rows, *run, weights, next);
+      // One step after the other, since their product may leave float32's range.
+      tile.each([&](Floats& sum, int row, int col) {
+        sum = convert<Floats>(whole.at[row][col]) * load<Floats>(column_steps + col * kLanes<int16_t>) *
+              load<float>(rows[row] + *run - F::kUnit);
+      });
+      if (job.add_sums || run != job.runs) add_sums(tile, job, first);
+      if (++run == job.runs + job.run_count) return;
+      store_sums(tile, job, first);
     }
-  } while (++run != job.runs + job.run_count);
+  } else {
+    tile.clear();
+    do {
+      accumulate_run(tile, job, rows, *run, weights, next);
+    } while (++run != job.runs + job.run_count);
+    if (job.add_sums) add_sums(tile, job, first);
+  }
 }
 
 // Takes `rows` through tiles of one shape.
 template <class F, int Rows, int Cols>
 [[gnu::flatten, gnu::noinline]] void gemm_tiles(const GemmJob<F>& job, Range rows, Prefetch& upcoming) {
-  using V = Sums<F>;
   Prefetch next = upcoming;
   for (int64_t first = rows.begin; first < rows.end; first += Rows) {
     if (job.cold_input) prefetch_rows(job, {first + Rows, smaller(job.rows, first + int64_t{2} * Rows)});
     if (job.cold_output) prefetch_place(*job.epilogue, {job.output_rows + first, Rows, job.channel, job.columns});
-    Tile<V, Rows, Cols> tile;
-    tile.clear();
-    accumulate_rows(tile, job, first, next);
-
-    const auto sums_at = [sums = job.sums, stride = job.sums_stride, first](int row, int col) {
-      return sums + (first + row) * stride + col * kLanesOf<V>;
-    };
-    if (job.add_sums) tile.each([&](V& sum, int row, int col) { sum += load<V>(sums_at(row, col)); });
+    Tile<Sums<F>, Rows, Cols> tile;
+    multiply_rows(tile, job, first, next);
     if (job.epilogue == nullptr) {
-      tile.each([&](V& sum, int row, int col) { store(sums_at(row, col), sum); });
+      store_sums(tile, job, first);
     } else {
       finish(tile, *job.epilogue, {job.output_rows + first, Rows, job.channel, job.columns});
     }

@@ -137,4 +137,32 @@ struct CellJob {
   float* output = nullptr;
 };
 
+// Writes `length` floats of each row, times `balance`, as a run of `padded` Rounded operands. The run's step goes
+// before it, and up to a cache line of zeros after it. The step is NaN for a row that only float32 can multiply.
+struct RoundRowsJob {
+  const float* input = nullptr;
+  const int64_t* input_rows = nullptr;
+  int64_t rows = 0;
+  int64_t length = 0, padded = 0;
+  const float* balance = nullptr;
+  int16_t* output = nullptr;
+  int64_t output_stride = 0;
+  bool tiny_is_zero = false;  // as in a softmax, where the row's other runs hold a 1
+};
+
+// A panel of float weights: `depth` rows of `width`, which is whole vectors.
+struct FloatPanel {
+  const float* weights = nullptr;
+  int64_t depth = 0;
+  int64_t width = 0;
+};
+
+// Writes a panel, times `balance` for each row, as a run of `padded` Rounded weights, after their steps.
+struct RoundColumnsJob {
+  FloatPanel panel;
+  int64_t padded = 0;
+  const float* balance = nullptr;
+  int16_t* output = nullptr;
+};
+
 }  // namespace torch_ext

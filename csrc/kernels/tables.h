@@ -13,6 +13,7 @@
 #include "kernels/peak.h"
 #include "kernels/planar.h"
 #include "kernels/resize.h"
+#include "kernels/rounding.h"
 #include "kernels/softmax.h"
 #include "kernels/sparse_gemm.h"
 #include "kernels/square_depthwise.h"
@@ -60,7 +61,7 @@ constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),
           float_kernels<Double>(),
           {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, arithmetic,
-           stretch_row, blend_rows, recurrent_cell},
+           stretch_row, blend_rows, recurrent_cell, round_rows, round_columns, weigh_rows},
           pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),
           kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
@@ -75,7 +76,7 @@ constexpr CommonKernels common_kernels() {
 
 template <class Packed = Quads>
 constexpr IntegerKernels integer_kernels() {
-  IntegerKernels kernels{product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}};
+  IntegerKernels kernels{product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}, gemm<Rounded>};
   if constexpr (kHasQuadDot) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   return kernels;
 }

@@ -79,6 +79,9 @@ struct RowKernels {
   void (*stretch)(const StretchJob&) = nullptr;
   void (*blend)(const BlendJob&) = nullptr;
   void (*cell)(const CellJob&) = nullptr;
+  bool (*round_rows)(const RoundRowsJob&) = nullptr;
+  void (*round_columns)(const RoundColumnsJob&) = nullptr;
+  void (*weigh_rows)(const FloatPanel&, float*) = nullptr;
 };
 
 // Everything that VNNI does not change.
@@ -101,6 +104,7 @@ struct CommonKernels {
 struct IntegerKernels {
   ProductKernels<Pairs> pairs;
   ProductKernels<Quads> quads;  // empty without VNNI
+  void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
 };
 
 struct Target {
@@ -108,6 +112,7 @@ struct Target {
   Isa isa;
   const CommonKernels* common;
   const IntegerKernels* integer;
+  double pair_cost;                  // the time of a multiply of 16-bit pairs, in float32 ones
   const Target* narrower = nullptr;  // with half the lanes, for channels that would leave these half empty
 };
 

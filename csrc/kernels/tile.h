@@ -24,14 +24,18 @@ struct Tile {
 template <class F>
 using Sums = Vec<typename F::Sum>;
 
+// What the multiplies add to.
+template <class F>
+using Products = std::conditional_t<F::kUnit == 1, Sums<F>, Ints>;
+
 // One unit of operands or weights, in every lane.
 template <class F>
-inline Sums<F> broadcast_unit(const void* unit) {
-  return splat<Sums<F>>(load<typename F::Sum>(unit));
+inline Products<F> broadcast_unit(const void* unit) {
+  return splat<Products<F>>(load<Element<Products<F>>>(unit));
 }
 
 template <class F>
-inline Sums<F> accumulate(Sums<F> sum, Sums<F> operands, Sums<F> weights) {
+inline Products<F> accumulate(Products<F> sum, Products<F> operands, Products<F> weights) {
   if constexpr (F::kUnit == 4) {
     return dot_quads(sum, operands, weights);
   } else if constexpr (F::kUnit == 2) {

@@ -32,6 +32,7 @@ class Layer {
   int64_t tasks = 1;
   int64_t threads = 1;  // how many the work is worth
   const char* algorithm = "";
+  bool int16 = false;  // in some of its products
 
  private:
   std::vector<std::shared_ptr<const void>> borrowed_;

@@ -49,7 +49,8 @@ void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel) {
     for (int64_t part = 0; part < run_parts; ++part) {
       const Range depth = even_part(run_depth, run_parts, part);
       const bool last = group + 1 == run_groups && part + 1 == run_parts;
-      const auto* next = last ? nullptr : chunk.weights + runs.size() * depth.size() * job.weight_stride;
+      const int64_t units = depth.size() + (std::is_same_v<F, Rounded> ? 1 : 0);  // its runs are never cut
+      const auto* next = last ? nullptr : chunk.weights + runs.size() * units * job.weight_stride;
       chunk.input = job.input + depth.begin * F::kUnit;
       chunk.runs = job.runs + runs.begin;
       chunk.run_count = runs.size();

@@ -19,14 +19,14 @@ TORCH_EXT_DECLARE_TARGET(emulated)
 namespace {
 
 const Target kTargets[6] = {
-    {"generic", Isa::generic, &generic::kCommon, &generic::kInteger},
-    {"sse", Isa::sse, &sse::kCommon, &sse::kInteger},
-    {"avx2", Isa::avx2, &avx2::kCommon, &avx2::kInteger},
-    {"avx2_vnni", Isa::avx2_vnni, &avx2::kCommon, &avx2_vnni::kInteger},
-    {"avx512", Isa::avx512, &avx512::kCommon, &avx512::kInteger, &kTargets[2]},
-    {"avx512_vnni", Isa::avx512_vnni, &avx512::kCommon, &avx512_vnni::kInteger, &kTargets[2]},
+    {"generic", Isa::generic, &generic::kCommon, &generic::kInteger, 8},
+    {"sse", Isa::sse, &sse::kCommon, &sse::kInteger, 1},
+    {"avx2", Isa::avx2, &avx2::kCommon, &avx2::kInteger, 1.25},
+    {"avx2_vnni", Isa::avx2_vnni, &avx2::kCommon, &avx2_vnni::kInteger, 1},
+    {"avx512", Isa::avx512, &avx512::kCommon, &avx512::kInteger, 1.6, &kTargets[2]},
+    {"avx512_vnni", Isa::avx512_vnni, &avx512::kCommon, &avx512_vnni::kInteger, 1, &kTargets[2]},
 };
-const Target kEmulated = {"emulated", Isa::generic, &emulated::kCommon, &emulated::kInteger};
+const Target kEmulated = {"emulated", Isa::generic, &emulated::kCommon, &emulated::kInteger, 1};
 
 bool runs_here(const Target& target) {
   return target.common != nullptr && target.integer != nullptr && cpu_supports(target.isa);

@@ -70,6 +70,27 @@ inline V lane_sum(V value) {
   return value;
 }
 
+// Lane i of the result is the sum of the lanes of values[i], in an order that does not depend on Count.
+template <int Count, class V>
+inline V lane_sums(V (&values)[Count]) {
+  unroll<__builtin_ctz(kLanesOf<V>)>([&](int round) {
+    const int left = Count >> round;
+    unroll<(Count + 1) / 2>([&](int i) {
+      if (i > 0 && 2 * i >= left) return;
+      const V a = values[2 * i];
+      const V b = values[left > 1 ? 2 * i + 1 : 0];
+      values[i] = even_lanes(a, b) + odd_lanes(a, b);
+    });
+  });
+  return values[0];
+}
+
+// The low 16 bits of each lane of `a`, and then of `b`.
+template <std::same_as<Ints> V>
+inline Vec<int16_t> low_halves(V a, V b) {
+  return even_lanes(bits_as<Vec<int16_t>>(a), bits_as<Vec<int16_t>>(b));
+}
+
 // A permute in which no lane leaves its half of the vector.
 template <std::same_as<Ints> V>
 inline V permute_within_halves(V value, V indices) {

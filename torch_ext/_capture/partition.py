@@ -21,6 +21,7 @@ from torch_ext._passes import aliases, nodes, report
 from torch_ext._passes.isolate import WRITTEN, own
 from torch_ext._passes.join import joined
 from torch_ext._passes.pipeline import run_passes
+from torch_ext._passes.precision import set_precision
 from torch_ext._runtime.build import graph_module
 from torch_ext._runtime.interface import Interface, with_slots
 from torch_ext._runtime.migration import multiplies_for_each_sample
@@ -96,6 +97,12 @@ class Partition:
     example: Any = None  # if format version 1 may have made another graph of it, with a fixed batch
     notes: list[str] = field(default_factory=list)
     eager_layers: report.Work = field(default_factory=report.Work)  # those that are in no part
+    precision: str = "float32"
+
+    def set_precision(self, precision: str) -> None:
+        self.precision = precision
+        for part in self.parts.values():
+            set_precision(part.graph, precision)
 
     def assemble(
         self, build: Callable[[str, Capture], Module] = lambda _, part: graph_module(part), plain: bool = True
@@ -116,7 +123,7 @@ class Partition:
             if has_options or needs_original:
                 vars(result)["_interface"] = part.interface
             if needs_original:
-                original = Original(part.model, list(result.buffers()), self.example)
+                original = Original(part.model, list(result.buffers()), self.example, self.precision)
                 for module in result.modules():
                     vars(module)["_original"] = original
         else:

@@ -9,6 +9,7 @@
   "literals"        those of its constants that are not
   "memory"          what `aliases.note_memory` saw when PyTorch ran the node
   "multiply_adds"   in its products, and "elements" in its result, at the captured sizes
+  "int16"           its products may be rounded to that
   "pinned"          no pass may change, move or look through the node
   "left"            why a pass left the node to PyTorch
 """

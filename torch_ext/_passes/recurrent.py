@@ -37,7 +37,8 @@ def _recurrent(node: fx.Node) -> None:
         gates = [add(ops.fused_linear.default, x, w[0], w[2], None, sizes=(*sequence, len(w[0]))) for w in terms]
         states = [add(aten.slice.Tensor, each, 0, own.start, own.stop) if layers > 1 else each for each in first_states]
         biases = [w[3] for w in terms] if values["has_biases"] else None
-        results = add(ops.recurrence.default, gates, states, [w[1] for w in terms], biases, values["batch_first"])
+        options = values["batch_first"], node.meta.get("int16", False)
+        results = add(ops.recurrence.default, gates, states, [w[1] for w in terms], biases, *options)
         results.meta |= {"dtype": None, "multiply_adds": node.meta.get("multiply_adds", 0) // layers}
         x = add(operator.getitem, results, 0, sizes=(*sequence, directions * terms[0][1].size(1)))
         last_states.append([add(operator.getitem, results, index + 1) for index in range(len(states))])

@@ -68,7 +68,8 @@ def work_of(graph: fx.Graph) -> Work:
 def describe(name: str, graph: fx.Graph, accepts: str, prefix: str = "") -> list[str]:
     """Of a joined graph. `prefix` completes the paths of the graph's layers."""
     left = Counter(_why_left(node) for node in graph.nodes if _does_work(node) and not nodes.is_ours(node))
-    lines = [f"{name or 'The model'} runs as one graph, for {accepts}.", "  On torch_ext:"]
+    rounds = ", in int16 where that is faster" if any(node.meta.get("int16") for node in graph.nodes) else ""
+    lines = [f"{name or 'The model'} runs as one graph, for {accepts}.", f"  On torch_ext{rounds}:"]
     for node in filter(nodes.is_ours, graph.nodes):
         steps = " + ".join([nodes.label(node), *node.meta.get("fused", ())])
         error = f", error {node.meta['error']:.2%}" if "error" in node.meta else ""

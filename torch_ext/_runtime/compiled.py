@@ -18,6 +18,7 @@ from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.process import for_inference
 from torch_ext._packing import forget_packings
 from torch_ext._passes.pipeline import run_passes
+from torch_ext._passes.precision import set_precision
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.layouts import storages
 from torch_ext._runtime.modules import function_from
@@ -43,8 +44,8 @@ class _Build:
 class CompiledGraph:
     """Modules of one class may share a graph, each with its own parameters. Results carry no gradient."""
 
-    def __init__(self, module: fx.GraphModule, traced: Traced) -> None:
-        self._module, self._traced = module, traced
+    def __init__(self, module: fx.GraphModule, traced: Traced, precision: str) -> None:
+        self._module, self._traced, self._precision = module, traced, precision
         count = len(traced.graph.find_nodes(op="placeholder"))
         self._variables = [index for index in range(count) if index not in traced.weights]
         self._builds: dict[tuple[int, ...], _Build] = {}
@@ -68,6 +69,7 @@ class CompiledGraph:
         with for_inference():
             graph = self._traced.bound(dict(zip(self._traced.weights, weights, strict=True)))
             run_passes(graph)
+            set_precision(graph, self._precision)
             emitter = Emitter(graph, [f"input_{index}" for index in self._variables])
             function = function_from(emitter.function())
         given = storages(weights)

@@ -167,7 +167,7 @@ class Accelerator:
 
     def _compile(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         traced = trace(graph, examples, self.name)
-        compiled, obstacle = CompiledGraph(graph, traced), why_not_repeatable(traced.graph)
+        compiled, obstacle = CompiledGraph(graph, traced, self.ledger.precision), why_not_repeatable(traced.graph)
         rewritten = joined(compiled.build(examples))
         record = GraphRecord(report.describe(self.name, rewritten, described(graph)), report.work_of(rewritten))
         self.ledger.graphs.append(record)
@@ -236,11 +236,12 @@ def adopt(module: nn.Module, name: str, ledger: Ledger) -> bool:
     return holds_layers
 
 
-def accelerate(model: nn.Module) -> None:
+def accelerate(model: nn.Module, precision: str) -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
-    if ACCELERATOR not in vars(model) or vars(model)[ACCELERATOR].name:
-        adopt(model, "", Ledger())
+    own = vars(model).get(ACCELERATOR)
+    if own is None or own.name or own.ledger.precision != precision:
+        adopt(model, "", Ledger(precision))
 
 
 def release(model: nn.Module) -> None:

@@ -19,7 +19,8 @@ class GraphRecord:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, precision: str = "float32") -> None:
+        self.precision = precision
         self.modules: weakref.WeakSet[Module] = weakref.WeakSet()  # those that have since left the model too
         self.graphs: list[GraphRecord] = []
         self.in_python: dict[str, str] = {}  # the modules that are no graph, though their submodules may be, and why
@@ -29,10 +30,10 @@ class Ledger:
         self._latest_copy: weakref.ref[Ledger] | None = None
 
     def __reduce__(self) -> Any:
-        return Ledger, ()  # a copy of the model starts afresh
+        return Ledger, (self.precision,)  # a copy of the model starts afresh
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
-        self._latest_copy = weakref.ref(fresh := Ledger())
+        self._latest_copy = weakref.ref(fresh := Ledger(self.precision))
         return fresh
 
     def in_use(self) -> "Ledger":

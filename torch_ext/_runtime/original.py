@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_ext._passes.precision import set_precision
 from torch_ext._runtime.weights import Watch
 
 
@@ -37,8 +38,9 @@ class _Recorder(TorchDispatchMode):
 
 
 class Original:
-    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], example: Any) -> None:
-        self._model, self._buffers, self._watch, self._example = model, buffers, Watch(buffers), example
+    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], example: Any, precision: str) -> None:
+        self._model, self._buffers, self._watch = model, buffers, Watch(buffers)
+        self._example, self._precision = example, precision
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -48,7 +50,8 @@ class Original:
 
         if not self._watch.holds(self._buffers):
             return None
-        return Original(independent_copy(self._model), copy.deepcopy(self._buffers, memo), self._example)
+        buffers = copy.deepcopy(self._buffers, memo)
+        return Original(independent_copy(self._model), buffers, self._example, self._precision)
 
     def stands_for(self, buffers: list[Tensor]) -> bool:
         return self._watch.holds(buffers)
@@ -65,13 +68,15 @@ class Original:
             return None
         with our_turn():
             model, (args, kwargs) = independent_copy(self._model), self._example
-            return graph_module(rewrite(model, args, kwargs, run_example(model, args, kwargs), fix_batch=True))
+            part = rewrite(model, args, kwargs, run_example(model, args, kwargs), fix_batch=True)
+            set_precision(part.graph, self._precision)
+            return graph_module(part)
 
     @torch.no_grad()
     def __call__(self, args: Any, kwargs: Any) -> Any:
         from torch_ext._runtime.in_place import accelerate
 
-        accelerate(self._model)
+        accelerate(self._model, self._precision)
         return self._model(*args, **kwargs)
 
     @torch.no_grad()

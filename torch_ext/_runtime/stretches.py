@@ -10,6 +10,7 @@ from torch_ext._library import ops
 from torch_ext._passes import nodes
 from torch_ext._passes.certainty import has_sure_dtype
 from torch_ext._passes.isolate import is_contiguous
+from torch_ext._passes.precision import ROUNDABLE_STEPS
 from torch_ext._passes.steps import VALUES, VIEWS, Step, engine_step, step_of
 from torch_ext._runtime.format import FORMAT_VERSION
 
@@ -59,6 +60,7 @@ def _program(stretch: Stretch, inputs: list[Any], outputs: list[fx.Node]) -> tup
     for node, (kind, fields) in stretch.items():
         name = re.sub(r"[^\w.]", "_", node.meta.get("layer") or "", flags=re.ASCII)
         words = [f"{field}={','.join(spelt(field, item) for item in items)}" for field, items in fields.items()]
+        words += ["int16=1"] if kind in ROUNDABLE_STEPS and node.meta.get("int16") else []
         lines.append(" ".join([kind, *([f"name={name}"] if name else []), *words]))
     lines += [f"output inputs={values[node]} planar={int(_wants_planes(node, stretch))}" for node in outputs]
     return "\n".join(lines), list(weights)

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "base/memory.h"
 #include "ops/copy.h"
-#include "ops/panels.h"
+#include "ops/rounding/rounded_matrix.h"
 
 namespace torch_ext {
 namespace {
@@ -53,9 +54,12 @@ class Task {
       offsets_[row] = row * p_.depth;
       offsets_[kScoreRows + row] = row * score_stride_;
     }
+    if (!p_.int16) return;
+    rounded_keys_.emplace(context, p_.depth, block_);
+    rounded_values_.emplace(context, block_, sums_stride_);
   }
 
-  void run() const {
+  void run() {
     for (int64_t first = 0; first < (p_.causal ? smaller(p_.keys, rows_.end) : p_.keys); first += block_) {
       const Range keys{first, smaller(p_.keys, first + block_)};
       if (!is_few()) pack_keys(keys);
@@ -97,32 +101,36 @@ class Task {
     }
   }
 
-  void pack_keys(Range keys) const {
-    pack({kernels_, keys.size()}, {input(1, p_.key, p_.key_heads, keys.begin), p_.key.column, p_.key.token}, p_.depth,
-         keys_.data());
+  void pack_keys(Range keys) {
+    const Panels panels(kernels_, keys.size());
+    pack(panels, {input(1, p_.key, p_.key_heads, keys.begin), p_.key.column, p_.key.token}, p_.depth, keys_.data());
+    if (rounded_keys_) rounded_keys_->fill(panels, keys_.data(), p_.depth);
   }
 
-  void pack_values(Range keys) const {
+  void pack_values(Range keys) {
     pack(value_panels_, {input(2, p_.value, p_.value_heads, keys.begin), p_.value.token, p_.value.column}, keys.size(),
          values_.data());
+    if (rounded_values_) rounded_values_->fill(value_panels_, values_.data(), keys.size());
   }
 
   void score(Range rows, Range keys, int64_t seen) const {
     const Panels panels(kernels_, keys.size());
+    GemmJob<Float32> job{.input = &queries_[(rows.begin - rows_.begin) * p_.depth],
+                         .input_rows = offsets_.data(),
+                         .rows = rows.size(),
+                         .runs = &kOneRun,
+                         .run_count = 1,
+                         .run_length = p_.depth,
+                         .columns = seen,
+                         .sums = scores_.data(),
+                         .sums_stride = score_stride_};
+    if (rounded_keys_ && rounded_keys_->multiply(panels, job, false)) return;
     for (int64_t panel = 0; panel < panels.count() && panels.columns(panel).begin < seen; ++panel) {
-      const Range columns = panels.columns(panel);
-      multiply_in_chunks<Float32>({.input = &queries_[(rows.begin - rows_.begin) * p_.depth],
-                                   .input_rows = offsets_.data(),
-                                   .rows = rows.size(),
-                                   .runs = &kOneRun,
-                                   .run_count = 1,
-                                   .run_length = p_.depth,
-                                   .weights = &keys_[columns.begin * p_.depth],
-                                   .weight_stride = panels.width(panel),
-                                   .columns = columns.size(),
-                                   .sums = &scores_[columns.begin],
-                                   .sums_stride = score_stride_},
-                                  kernels_.gemm);
+      job.weights = &keys_[panels.columns(panel).begin * p_.depth];
+      job.weight_stride = panels.width(panel);
+      job.columns = panels.columns(panel).size();
+      multiply_in_chunks(job, kernels_.gemm);
+      job.sums += job.columns;
     }
   }
 
@@ -179,22 +187,26 @@ class Task {
   }
 
   void add_values(Range rows, Range keys, int64_t seen) const {
+    GemmJob<Float32> job{.input = scores_.data(),
+                         .input_rows = &offsets_[kScoreRows],
+                         .rows = rows.size(),
+                         .runs = &kOneRun,
+                         .run_count = 1,
+                         .run_length = seen,
+                         .columns = p_.value_depth,
+                         .sums = &sums_[(rows.begin - rows_.begin) * sums_stride_],
+                         .sums_stride = sums_stride_,
+                         .add_sums = true};
+    if (rounded_values_ && rounded_values_->multiply(value_panels_, job, true)) return;
     const bool in_place = reads_values_in_place();
     for (int64_t panel = 0; panel < value_panels_.count(); ++panel) {
       const Range columns = value_panels_.columns(panel);
-      kernels_.gemm({.input = scores_.data(),
-                     .input_rows = &offsets_[kScoreRows],
-                     .rows = rows.size(),
-                     .runs = &kOneRun,
-                     .run_count = 1,
-                     .run_length = seen,
-                     .weights = in_place ? input(2, p_.value, p_.value_heads, keys.begin) + columns.begin
-                                         : &values_[columns.begin * keys.size()],
-                     .weight_stride = in_place ? p_.value.token : value_panels_.width(panel),
-                     .columns = columns.size(),
-                     .sums = &sums_[(rows.begin - rows_.begin) * sums_stride_ + columns.begin],
-                     .sums_stride = sums_stride_,
-                     .add_sums = true});
+      job.weights = in_place ? input(2, p_.value, p_.value_heads, keys.begin) + columns.begin
+                             : &values_[columns.begin * keys.size()];
+      job.weight_stride = in_place ? p_.value.token : value_panels_.width(panel);
+      job.columns = columns.size();
+      kernels_.gemm(job);
+      job.sums += job.columns;
     }
   }
 
@@ -208,6 +220,7 @@ class Task {
   const int64_t block_, score_stride_, sums_stride_;
   const Scratch<float> queries_, keys_, values_, scores_, mask_, sums_, peaks_, totals_;
   const Scratch<int64_t> offsets_;  // of the rows of queries, and then of scores
+  std::optional<RoundedMatrix> rounded_keys_, rounded_values_;
 };
 
 class AttentionLayer final : public Layer {
@@ -223,6 +236,7 @@ class AttentionLayer final : public Layer {
       parts_ = smaller(round_up(parts_, threads), blocks());
     tasks = heads * parts_;
     algorithm = "attention";
+    int16 = problem.int16;
   }
 
   void run(int64_t task, const Buffers& buffers) const override {
@@ -240,9 +254,23 @@ class AttentionLayer final : public Layer {
   int64_t parts_ = 1;  // of a head's queries
 };
 
+// In vector multiplies, for a vector of scores.
+bool gains_from_int16(const Context& context, const Attention& p) {
+  constexpr double kScoreCost = 10;   // to turn it into floats, and to round its weights
+  constexpr double kMatrixCost = 12;  // to balance and round a vector of keys or values
+  constexpr double kRowCost = 60;     // to round a query, and to finish its sums
+  if (p.queries <= kFewQueries || std::min({p.keys, p.depth, p.value_depth}) == 0) return false;
+  if (context.forced_algorithm != nullptr) return true;
+  const auto depth = static_cast<double>(p.depth + p.value_depth);
+  const auto vectors = static_cast<double>(ceil_div(smaller(p.keys, kMostKeys), context.products<Float32>().lanes));
+  const double extra = kScoreCost + kMatrixCost * depth / static_cast<double>(smaller(p.queries, kMostRows));
+  return depth * context.target->pair_cost / 2 + extra + kRowCost / vectors < depth;
+}
+
 }  // namespace
 
-Prepared prepare_attention(const Context& context, const Attention& attention) {
+Prepared prepare_attention(const Context& context, Attention attention) {
+  attention.int16 = attention.int16 && gains_from_int16(context, attention);
   return std::make_unique<AttentionLayer>(context, attention);
 }
 

@@ -28,8 +28,9 @@ struct Attention {
   bool causal = false;
   // As matmul, masked_fill and softmax give it: true in a mask hides a key, and a row with none left is NaN, not 0.
   bool spelt_out = false;
+  bool int16 = false;  // its products may be rounded to that
 };
 
-Prepared prepare_attention(const Context& context, const Attention& attention);
+Prepared prepare_attention(const Context& context, Attention attention);
 
 }  // namespace torch_ext

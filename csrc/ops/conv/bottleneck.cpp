@@ -54,6 +54,7 @@ class Bottleneck final : public Layer {
                      threads);
     tasks = blocks_.tasks();
     algorithm = project_ ? "bottleneck" : "pair";
+    int16 = expand.problem.int16 || (project_ && project_->problem.int16);
   }
 
   // A task's box is rows of one image.

@@ -6,15 +6,11 @@
 #include "ops/conv/output_block.h"
 #include "ops/conv/panel_weights.h"
 #include "ops/conv/patch.h"
+#include "ops/conv/plan.h"
+#include "ops/conv/rounded_filter.h"
 #include "ops/conv/sparsity.h"
 
 namespace torch_ext {
-
-// Adjacent taps of a row are one run of memory, which matters where channels are few.
-inline int64_t taps_per_run(const ConvShape& shape) {
-  const Window& across = shape.axes[kWidth];
-  return shape.groups == 1 && across.dilation == 1 && across.stride <= across.taps ? across.taps : 1;
-}
 
 inline bool is_pointwise(const Window& w) {
   return w.taps == 1 && w.stride == 1 && w.padding == 0 && w.input == w.output;
@@ -59,7 +55,13 @@ class Direct {
         kernels_(context.products<F>()),
         panels_(kernels_, shape_),
         run_taps_(taps_per_run(shape_)),
-        depth_(packed_depth<F>(shape_, run_taps_)) {}
+        depth_(packed_depth<F>(shape_, run_taps_)) {
+    if constexpr (std::is_same_v<F, Float32>) {
+      if (problem.int16)
+        rounded_.emplace(context, problem, key(), panels_, shape_.taps() / run_taps_, run_taps_ * shape_.in_channels,
+                         Pack{*this});
+    }
+  }
 
   const FilterPanels& panels() const { return panels_; }
   int64_t most_sparse_panels() const { return kSparseVectors / kernels_.panel_vectors; }
@@ -73,16 +75,18 @@ class Direct {
 
   // Only weights that are kept are searched for infinities, and so only they skip zeros.
   Weights weights(bool used_once) const {
-    const bool search = std::is_same_v<F, Float32> && problem_.filter.kept != nullptr;
-    const PackingKey key{&kernels_.gemm, shape_.groups, run_taps_};
-    return {context_, problem_.filter, key, panels_, depth_, used_once, Pack{*this}, search};
+    Filter filter = problem_.filter;
+    if (rounded_) filter.kept = nullptr;  // floats serve only the rare rows that cannot be rounded
+    const bool search = std::is_same_v<F, Float32> && filter.kept != nullptr;
+    return {context_, filter, key(), panels_, depth_, used_once || rounded_, Pack{*this}, search};
   }
 
   BlockRequest block_request() const {
     constexpr double kPatchShare = 3.0 / 16;  // of L2, for a box's input, beside a chunk of weights
     constexpr int64_t kFewestPixels = 64;     // in a box; with fewer, weights cannot arrive from L3 in time
     constexpr int64_t kMostPixels = 256;      // keeps the tables of rows in L1
-    const int64_t pixel_bytes = shape_.in_channels * int64_t{sizeof(Operand)} * shape_.pixels_per_output();
+    const int64_t pixel_bytes = rounded_ ? depth_ * int64_t{sizeof(int16_t)}
+                                         : shape_.in_channels * int64_t{sizeof(Operand)} * shape_.pixels_per_output();
     const Extents outputs = shape_.outputs();
     const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
     return {.extents = outputs,
@@ -148,10 +152,29 @@ class Direct {
                           .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
                           .output_rows = output_rows,
                           .cold_input = !patch && !input_in_cache};
+    if constexpr (std::is_same_v<F, Float32>) {
+      if (rounded_) return multiply_rounded(rows, output_rows, extents, slice, weights, to);
+    }
     multiply(rows, output_rows, extents, slice, weights, to);
   }
 
  private:
+  PackingKey key() const { return {&kernels_.gemm, shape_.groups, run_taps_}; }
+
+  // Aims a job at the outputs of some panels.
+  GemmJob<F> job_for(GemmJob<F> job, Range panels, const OutputBlock<F>& output, const Destination<F>& to,
+                     typename F::Sum* sums) const {
+    const int64_t width = panels_.columns(panels.begin).width;
+    job.weight_stride = width * F::kUnit;
+    job.columns = panels_.outputs(panels).size();
+    job.sums = sums;
+    job.sums_stride = width * panels.size();
+    job.epilogue = output.epilogue();
+    job.channel = panels_.outputs(panels).begin;
+    job.cold_output = !to.in_cache && !output.staged();
+    return job;
+  }
+
   // Takes the rows through each panel of the slice, or through several at once where that skips their zeros.
   void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
                 const Weights& weights, const Destination<F>& to) const {
@@ -163,31 +186,59 @@ class Direct {
       taken = panels_.alike({taken.end, slice.end}, most_panels);
       const bool sparse = panels_.vectors(taken) >= sparse_vectors;
       if (!sparse) taken.end = taken.begin + 1;
-      const Range channels = panels_.outputs(taken);
-      const int64_t width = panels_.columns(taken.begin).width;
-      const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, channels);
+      const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, panels_.outputs(taken));
       if (taken.begin == slice.begin || to.layout.channel_stride != 1) {
         list_offsets(extents, output.strides(), output.origin(), output_rows);
       }
-      GemmJob<F> job = rows;
+      GemmJob<F> job = job_for(rows, taken, output, to, sums.data());
       job.input += (panels_.group(taken.begin) - panels_.group(slice.begin)) * shape_.group_inputs();
       job.weights = weights.get(taken.begin, fresh_weights);
-      job.weight_stride = width * F::kUnit;
-      job.columns = channels.size();
       job.upcoming = weights.after(taken.end - 1, slice);
-      job.sums = sums.data();
-      job.sums_stride = width * taken.size();
-      job.epilogue = output.epilogue();
-      job.channel = channels.begin;
       job.cold_input &= taken.begin == slice.begin;
-      job.cold_output = !to.in_cache && !output.staged();
       if (!sparse) {
         multiply_in_chunks(job, kernels_.gemm);
       } else if constexpr (std::is_same_v<F, Float32>) {
-        multiply_sparse(context_, job, taken.size(), width * depth_);
+        multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }
       output.flush(context_);
     }
+  }
+
+  // Each window is rounded on its own, so no other pixel, let alone image, affects its bits.
+  void multiply_rounded(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
+                        const Weights& weights, const Destination<F>& to) const {
+    const RoundedRows rounded(context_, rounded_->sections(), rows.rows, rows.run_count);
+    bool ordinary = true;
+    for (int64_t run = 0; run < rows.run_count; ++run)
+      ordinary &= rounded.fill({0, rows.rows}, run, rows.input + rows.runs[run], rows.input_rows, rounded_->balance());
+    const Scratch<float> sums(rows.rows * panels_.widest());
+    for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
+      const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, panels_.columns(panel).channels);
+      if (panel == slice.begin || output.staged())
+        list_offsets(extents, output.strides(), output.origin(), output_rows);
+      GemmJob<F> job = job_for(rows, {panel, panel + 1}, output, to, sums.data());
+      job.upcoming = rounded_->panel(panel + 1 < slice.end ? panel + 1 : slice.begin);
+      multiply_in_chunks(rounded.job(job, rounded_->panel(panel)), context_.target->integer->rounded_gemm);
+      if (!ordinary) multiply_spoiled(job, rounded, weights, panel);
+      output.flush(context_);
+    }
+  }
+
+  void multiply_spoiled(GemmJob<F> job, const RoundedRows& rounded, const Weights& weights, int64_t panel) const {
+    const Scratch<int64_t> inputs(job.rows);
+    const Scratch<int64_t> outputs(job.rows);
+    int64_t count = 0;
+    for (int64_t row = 0; row < job.rows; ++row) {
+      inputs[count] = job.input_rows[row];
+      outputs[count] = job.output_rows[row];
+      count += rounded.is_spoiled(row) ? 1 : 0;
+    }
+    const Scratch<Weight> fresh_weights(weights.scratch_size());
+    job.input_rows = inputs.data();
+    job.output_rows = outputs.data();
+    job.rows = count;
+    job.weights = weights.get(panel, fresh_weights);
+    multiply_in_chunks(job, kernels_.gemm);
   }
 
   const Context& context_;
@@ -197,6 +248,7 @@ class Direct {
   const FilterPanels panels_;
   const int64_t run_taps_;
   const int64_t depth_;
+  std::optional<RoundedFilter> rounded_;
 };
 
 }  // namespace torch_ext

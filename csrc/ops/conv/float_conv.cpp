@@ -11,6 +11,7 @@ namespace {
 constexpr double kNarrowerCost = 0.9;
 constexpr double kRegionCost = 5'000;  // of starting one, in the time of one vector multiply
 constexpr double kRegionsShare = 0.8;  // of the whole's cost, since they take more memory
+constexpr int64_t kUsualRows = 128;
 
 struct Choice {
   Context context;
@@ -22,11 +23,13 @@ Choice choose(const Context& context, const ConvProblem<F>& problem) {
   const int winograd_tiles = context.strict ? 0 : kWinogradTileCount;
   const auto plan_on = [&](const Context& candidate) {
     PlanRequest request = plan_request<F>(candidate, problem, winograd_tiles);
-    if (context.strict) {
+    if (context.strict || problem.int16) {
       // Algorithms sum in different orders, so the plan must not see the batch size, or whether weights are kept.
       request.shape.axes[kBatch] = {};
       request.weights_kept = true;
     }
+    if (problem.int16 && std::ranges::all_of(problem.shape.axes, is_pointwise))  // a linear layer's rows hold the batch
+      request.shape.axes = {Window{}, Window{}, Window{}, Window{kUsualRows, kUsualRows}};
     return plan_convolution(request);
   };
   const Plan plan = plan_on(context);
@@ -62,7 +65,9 @@ Prepared prepare_regions(const Context& context, const ConvProblem<Float32>& pro
 std::optional<Targeted> if_planned(const Context& context, const ConvProblem<Float32>& problem, Algorithm wanted) {
   const Choice choice = choose<Float32>(context, problem);
   if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0 || may_be_cut(problem)) return std::nullopt;
-  return Targeted{choice.context, problem};
+  Targeted planned{choice.context, problem};
+  planned.problem.int16 = choice.plan.int16;
+  return planned;
 }
 
 std::optional<Targeted> if_pointwise(const Context& context, const ConvProblem<Float32>& problem) {

@@ -20,6 +20,7 @@ struct PackingKey {
   int64_t part = 0;
   Extents cell{};  // the strides that Winograd's weights are arranged for
   int64_t region = 0;
+  bool rounded = false;
   bool operator==(const PackingKey&) const = default;
 };
 

@@ -12,6 +12,7 @@ class Parts final : public Layer {
     most_tasks_ = larger(most_tasks_, layer->tasks);
     threads = larger(threads, layer->threads);
     algorithm = layer->algorithm;
+    int16 |= layer->int16;
     parts_.push_back({std::move(layer), first_input, first_output});
     tasks = most_tasks_ * std::ssize(parts_);
   }

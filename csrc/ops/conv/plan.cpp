@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/rounding/rounding.h"
+
 namespace torch_ext {
 namespace {
 
@@ -19,25 +21,37 @@ constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
 
-constexpr double kCallCost = 200;  // of one product of a Winograd point and a panel, however small
+constexpr double kRoundCost = 6;    // of a vector of inputs, to int16
+constexpr double kSectionCost = 6;  // of finding the step of a rounded section
+constexpr double kUnroundCost = 3;  // for each accumulator and section
+constexpr double kCallCost = 200;   // of one product of a Winograd point and a panel, however small
 
 constexpr double kCachedShare = 0.5;  // of L2, for weights that stay there
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
 // The sizes that costs are made of, as doubles.
 struct Work {
-  explicit Work(const PlanRequest& request)
-      : lanes(static_cast<double>(request.lanes)),
+  Work(const PlanRequest& request, bool int16)
+      : int16(int16),
+        lanes(static_cast<double>(request.lanes)),
         groups(static_cast<double>(request.shape.groups)),
         taps(static_cast<double>(request.shape.taps())),
         pixels(static_cast<double>(volume(request.shape.outputs()))),
         inputs(static_cast<double>(request.shape.group_inputs())),
         outputs(static_cast<double>(request.shape.group_outputs())),
-        units(std::ceil(inputs / static_cast<double>(request.unit))),
+        units(std::ceil(inputs / static_cast<double>(request.unit)) * (int16 ? 0.5 : 1)),
         vectors(std::ceil(outputs / lanes)),
-        multiply(vectors == 1 ? kNarrowPanelCost : 1),
+        multiply((vectors == 1 ? kNarrowPanelCost : 1) * (int16 ? request.pair_cost : 1)),
         finish(kFinishCost * vectors + (request.shape.group_outputs() % request.lanes != 0 ? kPartialFinishCost : 0)) {}
 
+  // Of rounding a run of floats, and of what each product with it takes beside its multiplies.
+  double rounding(double length) const {
+    return int16 ? std::ceil(length / (2 * lanes)) * 2 * kRoundCost + sections(length) * kSectionCost : 0;
+  }
+  double unrounding(double length) const { return int16 ? sections(length) * vectors * kUnroundCost : 0; }
+  static double sections(double length) { return static_cast<double>(Sections(static_cast<int64_t>(length)).count()); }
+
+  bool int16;
   double lanes, groups, taps, pixels;
   double inputs, outputs, units, vectors;  // of one group
   double multiply, finish;
@@ -62,7 +76,10 @@ double product_cost(const PlanRequest& request, const Work& work, double rows, d
 }
 
 double direct_cost(const PlanRequest& request, const Work& work) {
+  const auto run_taps = static_cast<double>(taps_per_run(request.shape));
+  const double run = run_taps * work.inputs;
   return product_cost(request, work, work.pixels, work.groups * work.taps * work.units * work.vectors) +
+         work.pixels * work.taps / run_taps * (work.rounding(run) + work.unrounding(run)) +
          work.pixels * work.groups * (work.finish + work.vectors * kTileStartCost);
 }
 
@@ -121,14 +138,16 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   }
   const double points = tile.points();
   const auto cell_height = static_cast<double>(shape.axes[kHeight].stride);
-  const double cell_row = work.units * static_cast<double>(shape.axes[kWidth].stride);
-  const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors;
+  const double cell_row = work.units * (work.int16 ? 2 : 1) * static_cast<double>(shape.axes[kWidth].stride);
+  const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors / (work.int16 ? 2 : 1);
+  const double run = cell_height * cell_row;
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
   const double refetch = (phases - 1) * fetch_cost(request, work, weights) / 4;
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const double transform = request.unit == 1 && request.panel_vectors < 4 ? kSpilledTransformCost : kTransformCost;
   return product_cost(request, work, tiles, weights) + refetch + calls * kCallCost +
+         points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +
          transformed * input_vectors * points * (transform + kCopyCost / 2) +
          tiles * work.groups * work.vectors * points * (transform + kTileStartCost) +
          work.pixels * work.groups * work.finish;
@@ -137,18 +156,22 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
 }  // namespace
 
 Plan plan_convolution(const PlanRequest& request) {
-  const Work work(request);
   Plan best{Algorithm::direct, 0, kImpossible};
   const auto consider = [&](Plan plan) {
-    if (request.forced == algorithm_name(plan) && plan.cost != kImpossible) plan.cost = 0;
+    if (request.forced == algorithm_name(plan) && plan.cost != kImpossible) plan.cost = plan.int16 ? -1 : 0;
     if (plan.cost < best.cost) best = plan;
   };
-  consider({Algorithm::direct, 0, direct_cost(request, work)});
+  const auto consider_products = [&](const Work& work) {
+    consider({Algorithm::direct, 0, direct_cost(request, work), work.int16});
+    for (int tile = 0; tile < request.winograd_tiles; ++tile)
+      consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
+  };
+  const Work work(request, false);
+  consider_products(work);
   consider({Algorithm::depthwise, 0, depthwise_cost(request, work)});
   consider({Algorithm::planar, 0, planar_cost(request, work)});
-  for (int tile = 0; tile < request.winograd_tiles; ++tile) {
-    consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile])});
-  }
+  if (request.pair_cost > 0 && request.shape.groups == 1 && request.shape.in_channels > 0)
+    consider_products({request, true});
   return best;
 }
 

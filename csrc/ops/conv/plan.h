@@ -16,6 +16,7 @@ struct Plan {
   Algorithm algorithm = Algorithm::direct;
   int tile = 0;     // in kWinogradTiles
   double cost = 0;  // estimated, in the time of one vector multiply
+  bool int16 = false;
 };
 
 struct PlanRequest {
@@ -27,7 +28,14 @@ struct PlanRequest {
   int winograd_tiles = 0;     // how many of kWinogradTiles may be used
   bool weights_kept = false;  // if not, packing is part of the cost
   const char* forced = nullptr;
+  double pair_cost = 0;  // as in Target, if floats may be rounded to int16
 };
+
+// Adjacent taps of a row are one run of memory, which matters where channels are few.
+inline int64_t taps_per_run(const ConvShape& shape) {
+  const Window& across = shape.axes[kWidth];
+  return shape.groups == 1 && across.dilation == 1 && across.stride <= across.taps ? across.taps : 1;
+}
 
 Plan plan_convolution(const PlanRequest& request);
 

@@ -17,7 +17,8 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .multiplies_wide = context.multiplies_wide(),
           .winograd_tiles = winograd_tiles,
           .weights_kept = problem.filter.kept != nullptr,
-          .forced = context.forced_algorithm};
+          .forced = context.forced_algorithm,
+          .pair_cost = problem.int16 ? context.target->pair_cost : 0};
 }
 
 // With no input channels every sum is zero, and only the epilogue is left.
@@ -46,7 +47,8 @@ class EmptySums final : public ConvLayer<F> {
 };
 
 template <class F>
-Prepared prepare_plan(const Context& context, const ConvProblem<F>& problem, const Plan& plan) {
+Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan& plan) {
+  problem.int16 = plan.int16;
   Prepared layer;
   if (problem.shape.in_channels == 0) {
     layer = std::make_unique<EmptySums<F>>(context, problem);
@@ -60,6 +62,7 @@ Prepared prepare_plan(const Context& context, const ConvProblem<F>& problem, con
     layer = prepare_winograd<F>(context, problem, plan.tile);
   }
   layer->algorithm = algorithm_name(plan);
+  layer->int16 = plan.int16;
   return layer;
 }
 

@@ -37,6 +37,7 @@ struct Convolution {
   Filter filter;
   Epilogue epilogue;
   Layout output;
+  bool int16 = false;  // the products of float32 may be rounded to it; once the layer is planned, they are
 };
 
 template <class F>

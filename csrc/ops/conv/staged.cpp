@@ -29,6 +29,7 @@ class Staged final : public Layer {
     blocks_ = Blocks(direct_.block_request(), threads);
     tasks = blocks_.tasks();
     algorithm = "staged";
+    int16 = problem_.int16;
   }
 
   void run(int64_t task, const Buffers& buffers) const override {

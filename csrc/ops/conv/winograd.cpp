@@ -16,6 +16,7 @@ constexpr double kSmallWeightsShare = 5.0 / 8;  // of L2; larger weights stream 
 constexpr int64_t kFewTiles = 24;               // in a box, whose input and sums then fit L2 beside small weights
 constexpr int64_t kManyTiles = 50;              // enough multiplies for each streamed weight to hide its fetch
 constexpr int64_t kPackedInputs = 16;           // channels whose filters are transformed at a time, inside L1 or L2
+constexpr int64_t kRoundedFloats = 4096;        // transformed before they are rounded, inside L1
 
 template <class F>
 class WinogradConv final : public ConvLayer<F> {
@@ -44,14 +45,15 @@ class WinogradConv final : public ConvLayer<F> {
       tiles_[axis] = ceil_div(ceil_div(window.output, window.dilation), axes_[axis].outputs);
     }
     // One spare row keeps the points of a panel out of each other's cache sets.
-    point_depth_ = volume(pieces_) * run_length_ + F::kUnit;
+    point_depth_ = volume(pieces_) * run_length_ + (problem.int16 ? 0 : F::kUnit);
 
     const int64_t depth = tile_.points() * point_depth_;
     const int64_t weight_count = checked_product(depth, panels_.padded_columns());
     const int64_t phases = volume(phases_);
     const Threads threads = context_.threads.worth(static_cast<double>(weight_count) / F::kUnit / products_.lanes *
                                                    static_cast<double>(volume(tiles_) * phases));
-    const bool streamed = weight_count * static_cast<int64_t>(sizeof(Weight)) > share_of_l2(kSmallWeightsShare);
+    const int64_t weight_bytes = problem.int16 ? sizeof(int16_t) : sizeof(Weight);
+    const bool streamed = weight_count * weight_bytes > share_of_l2(kSmallWeightsShare);
     blocks_ = Blocks(
         {.extents = tiles_,
          .size = (streamed ? kManyTiles : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
@@ -62,8 +64,13 @@ class WinogradConv final : public ConvLayer<F> {
         phases % threads.count == 0 ? 1 : threads.count);
     this->threads = threads.count;
     this->tasks = blocks_.tasks() * phases;
-    weights_.emplace(context_, problem_.filter, PackingKey{.kernel = &kernels_, .groups = shape_.groups, .cell = cell_},
-                     panels_, depth, blocks_.boxes() * phases <= smaller(threads.count, kPrivatePackings), Pack{*this});
+    const PackingKey key{.kernel = &kernels_, .groups = shape_.groups, .cell = cell_};
+    if (!problem.int16) {
+      const bool used_once = blocks_.boxes() * phases <= smaller(threads.count, kPrivatePackings);
+      weights_.emplace(context_, problem_.filter, key, panels_, depth, used_once, Pack{*this});
+    } else if constexpr (std::is_same_v<F, Float32>) {
+      rounded_.emplace(context_, problem_, key, panels_, tile_.points() * volume(pieces_), run_length_, Pack{*this});
+    }
   }
 
  private:
@@ -117,107 +124,208 @@ class WinogradConv final : public ConvLayer<F> {
     }
   }
 
-  void compute(int64_t task, const Input& input, const Epilogue& epilogue) const override {
-    const int64_t index = task / blocks_.tasks();
-    const Extents phase{0, 0, index / phases_[kWidth], index % phases_[kWidth]};
-    Box box = blocks_.box(task % blocks_.tasks());
-    const Range slice = blocks_.slice(task % blocks_.tasks());
-    const auto& weights = *weights_;
-    // Piece p of tile t reads the transformed input of tile t + p, so the grid of those is a little larger.
+  // One task's tiles.
+  struct Block {
+    Extents phase{};
+    Box box;
+    Range slice;
     Region region;
-    Extents grid{};
+    Extents grid{};  // piece p of tile t reads the transformed input of tile t + p, so this is larger than the box
     Extents pixels{};
-    Layout layout = problem_.output;
+    Layout layout;
     int64_t first_pixel = 0;
+  };
+
+  // None if the box lies beyond the outputs of its phase.
+  std::optional<Block> block_of(int64_t task) const {
+    const int64_t index = task / blocks_.tasks();
+    Block block{.phase = {0, 0, index / phases_[kWidth], index % phases_[kWidth]},
+                .box = blocks_.box(task % blocks_.tasks()),
+                .slice = blocks_.slice(task % blocks_.tasks()),
+                .region = {},
+                .layout = problem_.output};
     for (int axis = 0; axis < kAxes; ++axis) {
       const Window& window = shape_.axes[axis];
       const int64_t size = axes_[axis].outputs;
-      const int64_t first = phase[axis] + box[axis].begin * size * window.dilation;
-      if (first >= window.output) return;
-      pixels[axis] = smaller(box[axis].size() * size, ceil_div(window.output - first, window.dilation));
-      box[axis].end = box[axis].begin + ceil_div(pixels[axis], size);
-      grid[axis] = box[axis].size() + pieces_[axis] - 1;
-      const int64_t cells = grid[axis] * size + axes_[axis].taps - 1;
-      region[axis] = {first * cell_[axis] - window.padding, cells * cell_[axis], window.dilation};
-      first_pixel += first * layout.strides[axis];
-      layout.strides[axis] *= window.dilation;
+      Range& tiles = block.box[axis];
+      const int64_t first = block.phase[axis] + tiles.begin * size * window.dilation;
+      if (first >= window.output) return std::nullopt;
+      block.pixels[axis] = smaller(tiles.size() * size, ceil_div(window.output - first, window.dilation));
+      tiles.end = tiles.begin + ceil_div(block.pixels[axis], size);
+      block.grid[axis] = tiles.size() + pieces_[axis] - 1;
+      const int64_t cells = block.grid[axis] * size + axes_[axis].taps - 1;
+      block.region[axis] = {first * cell_[axis] - window.padding, cells * cell_[axis], window.dilation};
+      block.first_pixel += first * block.layout.strides[axis];
+      block.layout.strides[axis] *= window.dilation;
     }
-    const Extents extents = extents_of(box);
-    const int64_t tiles = volume(extents);
-    const Range inputs = panels_.inputs(slice);
+    return block;
+  }
 
-    // A tile's points lie together. Odd counts of cache lines keep points and tiles out of each other's cache sets.
+  void compute(int64_t task, const Input& input, const Epilogue& epilogue) const override {
+    const std::optional<Block> block = block_of(task);
+    if (!block) return;
+    const int64_t groups = panels_.group(block->slice.end - 1) + 1 - panels_.group(block->slice.begin);
+    const Scratch<bool> uneven(volume(extents_of(block->box)) * groups);
+    if constexpr (std::is_same_v<F, Float32>) {
+      if (rounded_) return compute_rounded(*block, input, epilogue, uneven.data());
+    }
+    compute_plain(*block, input, epilogue, uneven.data());
+  }
+
+  // A tile's points lie together. Odd counts of cache lines keep points and tiles out of each other's cache sets.
+  int64_t point_stride(const Block& block) const {
     constexpr int64_t kLine = kCacheLine / sizeof(Operand);
-    const int64_t cell_row = inputs.size() * cell_[kWidth];
+    const int64_t cell_row = panels_.inputs(block.slice).size() * cell_[kWidth];
     const int64_t written = (cell_[kHeight] - 1) * cell_row + round_up(cell_row + F::kUnit - 1, products_.lanes);
-    const int64_t point_stride = (ceil_div(written, kLine) | 1) * kLine;
-    const Extents grid_strides = dense_strides(grid, (tile_.points() | 1) * point_stride);
-    const Scratch<Operand> transformed(volume(grid) * grid_strides[kWidth]);
-    const int64_t first_group = panels_.group(slice.begin);
-    const Scratch<bool> uneven(tiles * (panels_.group(slice.end - 1) + 1 - first_group));
-    {
-      const Patch<Operand> patch(context_, shape_, input, region, inputs, inputs.size());
-      if constexpr (!F::kInteger) judge(patch, extents, pixels, uneven.data());
-      for_each_row(grid, [&](Extents row) {
-        Operand* output = &transformed[offset_of(row, grid_strides)];
-        row[kHeight] *= tile_.vertical.outputs * cell_[kHeight];
-        // Each row of a cell overwrites what the last vector of the one before it wrote in excess.
-        for (int64_t y = 0; y < cell_[kHeight]; ++y, ++row[kHeight], output += cell_row) {
-          kernels_.input({patch.data() + offset_of(row, patch.strides()), patch.strides()[kHeight] * cell_[kHeight],
-                          cell_row, grid[kWidth], cell_row, output, grid_strides[kWidth], point_stride});
+    return (ceil_div(written, kLine) | 1) * kLine;
+  }
+
+  void compute_plain(const Block& block, const Input& input, const Epilogue& epilogue, bool* uneven) const {
+    const int64_t stride = point_stride(block);
+    const Extents grid_strides = dense_strides(block.grid, (tile_.points() | 1) * stride);
+    const Scratch<Operand> transformed(volume(block.grid) * grid_strides[kWidth]);
+    with_patch(block, input, uneven, [&](const Patch<Operand>& patch) {
+      for_each_row(block.grid, [&](const Extents& row) {
+        transform(patch, row,
+                  {.tiles = block.grid[kWidth],
+                   .output = &transformed[offset_of(row, grid_strides)],
+                   .tile_stride = grid_strides[kWidth],
+                   .point_stride = stride});
+      });
+    });
+    const int64_t tiles = volume(extents_of(block.box));
+    const Scratch<int64_t> offsets(tiles + volume(pieces_));
+    list_offsets(extents_of(block.box), grid_strides, 0, offsets.data());
+    list_offsets(pieces_, grid_strides, 0, &offsets[tiles]);
+    const Scratch<Weight> fresh_weights(weights_->scratch_size());
+    GemmJob<F> job{.input_rows = offsets.data(),
+                   .rows = tiles,
+                   .runs = &offsets[tiles],
+                   .run_count = volume(pieces_),
+                   .run_length = run_length_};
+    each_panel(block, input, epilogue, uneven, [&](int64_t panel, int point, typename F::Sum* sums) {
+      const int64_t group = panels_.group(panel) - panels_.group(block.slice.begin);
+      if (point == 0) aim(job, panel, weights_->get(panel, fresh_weights));
+      job.input = &transformed[point * stride + group * shape_.group_inputs()];
+      multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice), products_.gemm);
+    });
+  }
+
+  // Each point of each tile is rounded on its own, while it is still in L1. One that cannot be spoils its tiles.
+  void compute_rounded(const Block& block, const Input& input, const Epilogue& epilogue, bool* uneven) const {
+    const Sections& sections = rounded_->sections();
+    const int64_t points = tile_.points();
+    const RoundedRows rows(context_, sections, volume(block.grid) * points);
+    with_patch(block, input, uneven, [&](const Patch<Operand>& patch) {
+      const int64_t stride = point_stride(block);
+      const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
+      const Scratch<float> floats(together * points * stride);
+      const Scratch<int64_t> offsets(together * points);
+      list_offsets({1, 1, 1, together * points}, {0, 0, 0, stride}, 0, offsets.data());
+      int64_t done = 0;
+      for_each_row(block.grid, [&](Extents at) {
+        for (; at[kWidth] < block.grid[kWidth]; at[kWidth] += together) {
+          const int64_t tiles = smaller(together, block.grid[kWidth] - at[kWidth]);
+          transform(patch, at,
+                    {.tiles = tiles, .output = floats.data(), .tile_stride = points * stride, .point_stride = stride});
+          rows.fill({done, done + tiles * points}, 0, floats.data(), offsets.data(), rounded_->balance());
+          done += tiles * points;
         }
       });
-    }
+    });
+    const Extents grid_strides = dense_strides(block.grid, points * rows.row_stride());
+    GemmJob<Rounded> job = rows.job({}, nullptr);
+    job.rows = volume(extents_of(block.box));
+    job.run_count *= volume(pieces_);
+    const Scratch<int64_t> offsets(job.rows + job.run_count);
+    job.input_rows = offsets.data();
+    job.runs = &offsets[job.rows];
+    list_offsets(extents_of(block.box), grid_strides, 0, offsets.data());
+    list_offsets({pieces_[kDepth], pieces_[kHeight], pieces_[kWidth], sections.count()},
+                 {grid_strides[kDepth], grid_strides[kHeight], grid_strides[kWidth], rows.section_stride()}, 0,
+                 &offsets[job.rows]);
+    const int16_t* const first_point = job.input;
+    each_panel(block, input, epilogue, uneven, [&](int64_t panel, int point, float* sums) {
+      if (point == 0) aim(job, panel, rounded_->panel(panel));
+      job.input = first_point + point * rows.row_stride();
+      multiply(job, point, sums, volume(pieces_) * sections.packed_depth(),
+               rounded_->panel(panel + 1 < block.slice.end ? panel + 1 : block.slice.begin),
+               context_.target->integer->rounded_gemm);
+    });
+  }
 
-    const Scratch<int64_t> offsets(tiles + volume(pieces_));
-    list_offsets(extents, grid_strides, 0, offsets.data());
-    list_offsets(pieces_, grid_strides, 0, &offsets[tiles]);
+  void with_patch(const Block& block, const Input& input, bool* uneven, auto use) const {
+    const Range inputs = panels_.inputs(block.slice);
+    const Patch<Operand> patch(context_, shape_, input, block.region, inputs, inputs.size());
+    if constexpr (!F::kInteger) judge(patch, extents_of(block.box), block.pixels, uneven);
+    use(patch);
+  }
+
+  // Transforms tiles along a row of the grid, from `first` on. The job says how many, and where to.
+  void transform(const Patch<Operand>& patch, Extents first, WinogradInputJob<Operand> job) const {
+    for (const int axis : {kHeight, kWidth}) first[axis] *= axes_[axis].outputs * cell_[axis];
+    job.row_stride = patch.strides()[kHeight] * cell_[kHeight];
+    job.channels = job.pixel_stride = patch.strides()[kWidth] * cell_[kWidth];
+    // Each row of a cell overwrites what the last vector of the one before it wrote in excess.
+    for (int64_t y = 0; y < cell_[kHeight]; ++y, ++first[kHeight], job.output += job.channels) {
+      job.input = patch.data() + offset_of(first, patch.strides());
+      kernels_.input(job);
+    }
+  }
+
+  template <class P>
+  void aim(GemmJob<P>& job, int64_t panel, const typename P::Weight* weights) const {
+    const FilterColumns columns = panels_.columns(panel);
+    job.weights = weights;
+    job.weight_stride = columns.width * P::kUnit;
+    job.columns = columns.channels.size();
+    job.sums_stride = columns.width;
+  }
+
+  // Leaves the job at the next point's weights.
+  template <class P>
+  void multiply(GemmJob<P>& job, int point, typename P::Sum* sums, int64_t point_depth, const void* next_panel,
+                void (*kernel)(const GemmJob<P>&)) const {
+    const auto* next = job.weights + point_depth * job.sums_stride;
+    job.upcoming = point + 1 < tile_.points() ? next : next_panel;
+    job.sums = sums;
+    multiply_in_chunks(job, kernel);
+    job.weights = next;
+  }
+
+  // Calls product(panel, point, sums) for each point in turn, and transforms the sums back.
+  void each_panel(const Block& block, const Input& input, const Epilogue& epilogue, const bool* uneven,
+                  auto product) const {
+    const Extents& pixels = block.pixels;
+    const Extents extents = extents_of(block.box);
+    const int64_t tiles = volume(extents);
     const int64_t sums_stride = tiles * panels_.widest() + kCacheLine / sizeof(typename F::Sum);
     const Scratch<typename F::Sum> sums(tile_.points() * sums_stride);
-    const Scratch<Weight> fresh_weights(weights.scratch_size());
     const Scratch<int64_t> output_pixels(volume(pixels));
-    list_offsets(pixels, layout.strides, first_pixel, output_pixels.data());
+    list_offsets(pixels, block.layout.strides, block.first_pixel, output_pixels.data());
     const Scratch<bool> spoiled(tiles);
-    for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
-      const FilterColumns columns = panels_.columns(panel);
-      const int64_t width = columns.width;
-      GemmJob<F> job{.input_rows = offsets.data(),
-                     .rows = tiles,
-                     .runs = &offsets[tiles],
-                     .run_count = volume(pieces_),
-                     .run_length = run_length_,
-                     .weights = weights.get(panel, fresh_weights),
-                     .weight_stride = width * F::kUnit,
-                     .columns = columns.channels.size(),
-                     .sums_stride = width};
-      const int64_t group_start = panels_.group(panel) * shape_.group_inputs() - inputs.begin;
-      const OutputBlock<F> output(epilogue, layout, first_pixel, pixels, columns.channels);
+    for (int64_t panel = block.slice.begin; panel < block.slice.end; ++panel) {
+      const auto [channels, width] = panels_.columns(panel);
+      const OutputBlock<F> output(epilogue, block.layout, block.first_pixel, pixels, channels);
       for (int point = 0; point < tile_.points(); ++point) {
-        if (const Range part = even_part(volume(pixels), tile_.points(), point); !output.staged()) {
-          products_.prefetch(epilogue, {&output_pixels[part.begin], part.size(), columns.channels.begin, job.columns});
-        }
-        const Weight* next = job.weights + point_depth_ * width;
-        job.input = &transformed[point * point_stride + group_start];
-        job.upcoming = point + 1 < tile_.points() ? next : weights.after(panel, slice);
-        job.sums = &sums[point * sums_stride];
-        multiply_in_chunks(job, products_.gemm);
-        job.weights = next;
+        if (const Range part = even_part(volume(pixels), tile_.points(), point); !output.staged())
+          products_.prefetch(epilogue, {&output_pixels[part.begin], part.size(), channels.begin, channels.size()});
+        product(panel, point, &sums[point * sums_stride]);
       }
 
       if constexpr (!F::kInteger)
-        std::copy_n(&uneven[(panels_.group(panel) - first_group) * tiles], tiles, spoiled.data());
-      for_each_row(extents, [&](Extents row) {
+        std::copy_n(uneven + (panels_.group(panel) - panels_.group(block.slice.begin)) * tiles, tiles, spoiled.data());
+      for_each_row(extents, [&, channels = channels, width = width](Extents row) {
         const int64_t first_tile = offset_of(row, dense_strides(extents, 1));
         row[kHeight] *= tile_.vertical.outputs;
         kernels_.output({&sums[first_tile * width], width, sums_stride, pixels[kHeight] - row[kHeight], pixels[kWidth],
-                         columns.channels.size(), output.epilogue(), output.origin() + offset_of(row, output.strides()),
-                         output.strides()[kHeight], output.strides()[kWidth], columns.channels.begin,
-                         &spoiled[first_tile]});
+                         channels.size(), output.epilogue(), output.origin() + offset_of(row, output.strides()),
+                         output.strides()[kHeight], output.strides()[kWidth], channels.begin, &spoiled[first_tile]});
       });
       output.flush(context_);
       if constexpr (!F::kInteger) {
         if (std::count(spoiled.data(), spoiled.data() + tiles, true) > 0)
-          recompute(input, epilogue, box, phase, panel, spoiled.data());
+          recompute(input, epilogue, block.box, block.phase, panel, spoiled.data());
       }
     }
   }
@@ -258,6 +366,7 @@ class WinogradConv final : public ConvLayer<F> {
   void recompute(const Input& input, const Epilogue& epilogue, const Box& box, const Extents& phase, int64_t panel,
                  const bool* spoiled) const {
     ConvProblem<F> part = problem_;
+    part.int16 = false;
     for (int axis = 0; axis < kAxes; ++axis) {
       Window& window = part.shape.axes[axis];
       window.output = ceil_div(window.output - phase[axis], window.dilation);
@@ -302,6 +411,7 @@ class WinogradConv final : public ConvLayer<F> {
   int64_t point_depth_ = 0;
   Blocks blocks_;
   std::optional<PanelWeights<Weight, Pack>> weights_;
+  std::optional<RoundedFilter> rounded_;  // in their place
 };
 
 }  // namespace

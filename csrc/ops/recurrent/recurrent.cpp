@@ -25,7 +25,8 @@ void run_recurrence(const Context& context, const Recurrence& recurrence) {
                                                          .input = {nullptr, {dense_strides(shape.outputs(), p.size)}},
                                                          .filter = direction.filter,
                                                          .epilogue = {.bias = direction.bias, .activation = {}},
-                                                         .output = {dense_strides(shape.outputs(), gates)}}));
+                                                         .output = {dense_strides(shape.outputs(), gates)},
+                                                         .int16 = p.int16}));
   }
   threads.at_most(side_by_side ? count : 1).share(count, [&](int64_t index) {
     const Recurrence::Direction& own = p.directions[index];

@@ -24,6 +24,7 @@ struct Recurrence {
   std::vector<Direction> directions;  // a second one runs backwards
   int64_t steps = 0, batch = 0, size = 0;
   SequenceStrides gates, output;
+  bool int16 = false;  // its products may be rounded to that
 };
 
 void run_recurrence(const Context& context, const Recurrence& recurrence);

@@ -1,0 +1,150 @@
+// Rounds floats to 16 bits for one product. Each side is scaled by its 2-norm, so that by Cauchy and Schwarz no partial
+// sum of the product can leave int32.
+#pragma once
+
+#include "kernels/access.h"
+#include "kernels/row_jobs.h"
+#include "kernels/tile.h"
+#include "simd/shuffle.h"
+
+namespace torch_ext::TORCH_EXT_TARGET {
+
+// Rounding a run of up to 512 adds at most 12 to a norm, and 32712 * 65412 < 2^31. The split is uneven so that a row's
+// norm bounds its elements too, and nobody need look for the largest.
+inline constexpr float kRowNorm = 32'700;
+inline constexpr float kColumnNorm = 65'400;
+
+// Between these, a sum of squares has neither overflowed nor lost anything that counts.
+inline constexpr float kLeastSquares = 1e-30F;
+inline constexpr float kMostSquares = 1e37F;
+
+// At most 0.1% above the square root: one step of Heron's method, from a guess that halves the exponent.
+inline Floats root_from_above(Floats x) {
+  const Floats guess = bits_as<Floats>((bits_as<Ints>(x) >> 1) + 0x1fbd1df5);
+  return (x / guess + guess) * 0.5F;
+}
+
+inline Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & INT32_MAX); }
+
+// Its low 16 bits are the nearest integer.
+inline Ints scaled(Floats x, Floats scale) {
+  return bits_as<Ints>(fma(x, scale, splat<Floats>(FloatBits<float>::kRounder)));
+}
+
+inline bool is_zero(const float* values, int64_t count) {
+  Ints bits{};
+  along(count, [&](auto access, int64_t i) { bits |= bits_as<Ints>(magnitude(read(access, values + i))); });
+  return !any(bits);
+}
+
+template <int Rows>
+inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
+  constexpr int64_t kWidth = kLanes<float>;
+  const float* rows[Rows];
+  unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first + row]; });
+  Floats squares[Rows] = {};
+  along(job.length, [&](auto access, int64_t k) {
+    const Floats balance = read(access, job.balance + k);
+    unroll<Rows>([&](int row) {
+      const Floats x = read(access, rows[row] + k) * balance;
+      squares[row] = fma(x, x, squares[row]);
+    });
+  });
+  const Floats totals = lane_sums(squares);
+  Floats steps = root_from_above(max(totals, splat<Floats>(kLeastSquares))) * (1 / kRowNorm);
+  const Floats scales = 1.0F / steps;
+
+  int16_t* const output = job.output + first * job.output_stride;
+  const int64_t ahead = job.input_rows[smaller(first + Rows, job.rows - 1)] - job.input_rows[first];
+  const auto write = [&](int64_t k, auto low, auto high) {
+    const Floats balance[2] = {read(low, job.balance + k), read(high, job.balance + k + kWidth)};
+    unroll<Rows>([&](int row) {
+      const float* from = rows[row] + k;
+      unroll<kVectorBytes / 32>([&](int line) { prefetch(from, ahead * int64_t{sizeof(float)} + line * 64); });
+      const Floats scale = splat<Floats>(scales[row]);
+      store(output + row * job.output_stride + k, low_halves(scaled(read(low, from) * balance[0], scale),
+                                                             scaled(read(high, from + kWidth) * balance[1], scale)));
+    });
+  };
+  int64_t k = 0;
+  for (; k + 2 * kWidth <= job.length; k += 2 * kWidth) write(k, WholeVector{}, WholeVector{});
+  for (; k < job.padded; k += 2 * kWidth) {
+    write(k, PartialVector{bounded(job.length - k, 0, kWidth)},
+          PartialVector{bounded(job.length - k - kWidth, 0, kWidth)});
+  }
+
+  bool ordinary = true;
+  if (any(~((totals >= kLeastSquares) & (totals <= kMostSquares)))) [[unlikely]] {
+    for (int row = 0; row < Rows; ++row) {
+      const float* values = job.input + job.input_rows[first + row];
+      if (totals[row] < kLeastSquares ? job.tiny_is_zero || is_zero(values, job.length) : totals[row] <= kMostSquares)
+        continue;
+      steps[row] = __builtin_nanf("");
+      ordinary = false;
+    }
+  }
+  unroll<Rows>([&](int row) { store<float>(output + row * job.output_stride - Rounded::kUnit, steps[row]); });
+  return ordinary;
+}
+
+// False if any row's step is NaN.
+[[gnu::flatten]] inline bool round_rows(const RoundRowsJob& shared) {
+  constexpr int kRows = smaller(8, kLanes<float>);  // share the sums across lanes, the root and the division
+  const RoundRowsJob job = shared;
+  bool ordinary = true;
+  int64_t first = 0;
+  for (; first + kRows <= job.rows; first += kRows) ordinary &= round_some_rows<kRows>(job, first);
+  for (; first + 2 <= job.rows; first += 2) ordinary &= round_some_rows<2>(job, first);
+  return (first == job.rows || round_some_rows<1>(job, first)) && ordinary;
+}
+
+[[gnu::flatten]] inline void round_columns(const RoundColumnsJob& shared) {
+  const RoundColumnsJob job = shared;
+  const auto [weights, depth, width] = job.panel;
+  for (int64_t c = 0; c < width; c += kLanes<float>) {
+    const auto weight = [&](int64_t k) {
+      return k < job.panel.depth ? load<Floats>(job.panel.weights + k * job.panel.width + c) * job.balance[k]
+                                 : Floats{};
+    };
+    Floats squares[2] = {};
+    Floats peak{};
+    for (int64_t k = 0; k < depth; k += 2) {
+      const Floats pair[2] = {weight(k), weight(k + 1)};
+      unroll<2>([&](int i) { squares[i] = fma(pair[i], pair[i], squares[i]); });
+      peak = max(peak, max(magnitude(pair[0]), magnitude(pair[1])));
+    }
+    const Floats total = squares[0] + squares[1];
+    const Floats norm = (total >= kLeastSquares) & (total <= kMostSquares)
+                            ? root_from_above(total)
+                            : peak * root_from_above(splat<Floats>(static_cast<float>(depth)));
+    const Floats step = max(max(norm * (1 / kColumnNorm), peak * (1 / kRowNorm)), splat<Floats>(__FLT_MIN__));
+    const Floats scale = 1.0F / step;
+    int16_t* output = job.output + c * Rounded::kUnit;
+    store(output, step);
+    for (int64_t k = 0; k < job.padded; k += 2)
+      store(output + (k + 2) * width, (scaled(weight(k), scale) & 0xffff) | (scaled(weight(k + 1), scale) << 16));
+  }
+}
+
+// Adds to shares[k] what row k holds of each column's sum of magnitudes. It is NaN if a weight is huge or not finite.
+[[gnu::flatten]] inline void weigh_rows(const FloatPanel& shared, float* shares) {
+  constexpr float kLargestSum = 1e20F;  // so that a column's step, times any int32, stays finite
+  const FloatPanel panel = shared;
+  with_constant<kRegisters / 8>(panel.width / kLanes<float>, [&](auto vectors) {
+    constexpr int kCols = decltype(vectors)::value;
+    const auto at = [&](int64_t k, int col) {
+      return magnitude(load<Floats>(panel.weights + k * panel.width + col * kLanes<float>));
+    };
+    Floats inverses[kCols] = {};
+    for (int64_t k = 0; k < panel.depth; ++k) unroll<kCols>([&](int col) { inverses[col] += at(k, col); });
+    for (Floats& sum : inverses)
+      sum = sum <= kLargestSum ? 1.0F / max(sum, splat<Floats>(__FLT_MIN__)) : splat<Floats>(__builtin_nanf(""));
+    for (int64_t k = 0; k < panel.depth; ++k) {
+      Floats sum{};
+      unroll<kCols>([&](int col) { sum = fma(at(k, col), inverses[col], sum); });
+      shares[k] += lane_sum(sum)[0];
+    }
+  });
+}
+
+}  // namespace torch_ext::TORCH_EXT_TARGET

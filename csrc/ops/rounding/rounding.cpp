@@ -1,0 +1,94 @@
+#include "ops/rounding/rounding.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace torch_ext {
+namespace {
+
+constexpr int64_t kLongestSection = kChunkDepth * Rounded::kUnit;  // the error grows with the root of the length
+constexpr int64_t kLine = kCacheLine / sizeof(int16_t);
+constexpr float kLeastFactor = 1e-9F;  // of a balance; squares of less could be subnormal, and slow
+
+}  // namespace
+
+Sections::Sections(int64_t run_length)
+    : run_length_(run_length),
+      count_(ceil_div(run_length, kLongestSection)),
+      length_(round_up(ceil_div(run_length, count_), count_ == 1 ? Rounded::kUnit : kLine / 2)) {}
+
+void finish_balance(float* balance, int64_t run_length) {
+  const float largest = std::max(*std::max_element(balance, balance + run_length), kLeastFactor);
+  for (int64_t k = 0; k < run_length; ++k) {
+    balance[k] = std::max(balance[k] / largest, kLeastFactor);  // NaN stays, and spoils every row
+    balance[run_length + k] = 1 / balance[k];
+  }
+}
+
+void round_panel(const Context& context, const Sections& sections, const float* weights, int64_t width,
+                 const float* balance, int16_t* to) {
+  for (int64_t index = 0; index < sections.count(); ++index) {
+    const Range part = sections.part(index);
+    context.rows().round_columns({{weights + part.begin * width, part.size(), width},
+                                  sections.length(),
+                                  balance + sections.run_length() + part.begin,
+                                  to + index * (sections.length() + Rounded::kUnit) * width});
+  }
+}
+
+// A row starts at a cache line, and its step ends the line before.
+RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t rows, int64_t runs)
+    : context_(context),
+      sections_(sections),
+      rows_(rows),
+      section_count_(runs * sections.count()),
+      row_stride_(round_up(sections.length(), kLine) + kLine),
+      memory_(checked_product(section_count_, section_stride())),
+      offsets_(rows + section_count_) {
+  for (int64_t row = 0; row < rows; ++row) offsets_[row] = row * row_stride_;
+  for (int64_t section = 0; section < section_count_; ++section) offsets_[rows + section] = section * section_stride();
+}
+
+bool RoundedRows::fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
+                       bool tiny_is_zero) const {
+  bool ordinary = true;
+  for (int64_t index = 0; index < sections_.count(); ++index) {
+    const Range part = sections_.part(index);
+    const int64_t first = kLine + (run * sections_.count() + index) * section_stride() + rows.begin * row_stride_;
+    ordinary &= context_.rows().round_rows({input + part.begin, offsets, rows.size(), part.size(), sections_.length(),
+                                            balance + part.begin, &memory_[first], row_stride_, tiny_is_zero});
+  }
+  return ordinary;
+}
+
+bool RoundedRows::is_spoiled(int64_t row) const {
+  for (int64_t section = 0; section < section_count_; ++section) {
+    float step = 0;
+    std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ - Rounded::kUnit], sizeof(step));
+    if (std::isnan(step)) return true;
+  }
+  return false;
+}
+
+GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* weights) const {
+  return {.input = &memory_[kLine],
+          .input_rows = offsets_.data(),
+          .rows = rows_,
+          .runs = &offsets_[rows_],
+          .run_count = section_count_,
+          .run_length = sections_.length(),
+          .weights = weights,
+          .weight_stride = like.weight_stride * Rounded::kUnit,
+          .columns = like.columns,
+          .upcoming = like.upcoming,
+          .sums = like.sums,
+          .sums_stride = like.sums_stride,
+          .add_sums = like.add_sums,
+          .epilogue = like.epilogue,
+          .output_rows = like.output_rows,
+          .channel = like.channel,
+          .cold_output = like.cold_output};
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,59 @@
+// Products of floats on the 16-bit tile. docs/int16.md explains the method.
+#pragma once
+
+#include "base/memory.h"
+#include "ops/panels.h"
+
+namespace torch_ext {
+
+// Cuts a run of floats into sections of equal length, each of which gets steps of its own.
+class Sections {
+ public:
+  explicit Sections(int64_t run_length);
+
+  int64_t run_length() const { return run_length_; }
+  int64_t count() const { return count_; }
+  int64_t length() const { return length_; }  // the last one is padded to it
+  Range part(int64_t index) const { return {index * length_, smaller(run_length_, (index + 1) * length_)}; }
+  int64_t packed_depth() const { return count_ * (length_ + Rounded::kUnit); }  // int16 for each column
+
+ private:
+  int64_t run_length_, count_, length_;
+};
+
+// A balance holds a factor for each element of a run, and then their inverses. Rows are multiplied by the first and
+// weights by the second, so that an input takes as much of a row's 16 bits as it counts in the result.
+// This makes one from the `weigh_rows` kernel's shares, in place.
+void finish_balance(float* balance, int64_t run_length);
+
+// Writes one run of a panel: Sections::packed_depth for each column.
+void round_panel(const Context& context, const Sections& sections, const float* weights, int64_t width,
+                 const float* balance, int16_t* to);
+
+// The left side of a product.
+class RoundedRows {
+ public:
+  RoundedRows(const Context& context, const Sections& sections, int64_t rows, int64_t runs = 1);
+
+  // `offsets` has one for each of `rows`. False if one of them is spoiled.
+  bool fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
+            bool tiny_is_zero = false) const;
+
+  // It is huge, tiny or not finite, and so its results are NaN.
+  bool is_spoiled(int64_t row) const;
+
+  int64_t row_stride() const { return row_stride_; }
+  int64_t section_stride() const { return rows_ * row_stride_; }
+
+  // The product of all rows with a panel, which goes where that of `like` would.
+  GemmJob<Rounded> job(const GemmJob<Float32>& like, const int16_t* weights) const;
+
+ private:
+  const Context& context_;
+  const Sections sections_;
+  const int64_t rows_, section_count_, row_stride_;
+  const Scratch<int16_t> memory_;
+  const Scratch<int64_t> offsets_;  // of the rows, and then of the sections
+};
+
+}  // namespace torch_ext

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import platform
 import re
 import sys
 import warnings
@@ -14,8 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks import float_conv, int8_conv, libraries, matmul, networks, pooling, report, row_layers, three_body
-from benchmarks.timing import OURS, Row, machine_limits, medians
-from torch_ext._library import native
+from benchmarks.timing import OURS, Row, machine, machine_limits, medians
 
 OPERATOR_SUITES = {
     "conv": float_conv.rows,
@@ -25,11 +23,6 @@ OPERATOR_SUITES = {
     "layers": row_layers.rows,
     "three-body": three_body.rows,
 }
-
-
-def cpu_name() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
 
 
 def measure(row: Row, rounds: int, limits: dict[str, float]) -> report.Result:
@@ -84,8 +77,9 @@ def main() -> None:
     threadpool_limits(options.threads, user_api="blas")  # NumPy has a pool of its own
     torch.set_grad_enabled(False)
     limits = machine_limits()
-    machine = f"{cpu_name()}, {native.target()}, {options.threads} threads, torch {torch.__version__}"
-    print(f"{machine}\nFMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, bandwidth {limits['bandwidth'] / 1e9:.0f} GB/s")
+    print(
+        f"{machine()}\nFMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, bandwidth {limits['bandwidth'] / 1e9:.0f} GB/s"
+    )
     results = []
     for index, row in enumerate(rows, 1):
         if sys.stderr.isatty():
@@ -96,9 +90,9 @@ def main() -> None:
     summary = report.groups(results)
     print(f"\n{report.table(summary)}")
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    record = {"machine": machine, "limits": limits, "groups": summary, "rows": results}
+    record = {"machine": machine(), "limits": limits, "groups": summary, "rows": results}
     options.output.with_suffix(".json").write_text(json.dumps(record, indent=1))
-    report.chart(summary, machine, options.output.with_suffix(".png"))
+    report.chart(summary, machine(), options.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from torch.utils import _pytree as pytree
 
 from benchmarks import dense_models
 
+MINILM, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
+
 
 class UNet(nn.Module):
     def __init__(self, base: int = 32, levels: int = 4) -> None:
@@ -85,8 +87,8 @@ OTHERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "vocoder": (dense_models.vocoder, (80, 128)),
     "crnn": (dense_models.Crnn, (1, 32, 256)),
     "dinov2_small": (lambda: FirstOutput(_pretrained("facebook/dinov2-small")), (3, 224, 224)),
-    "whisper_encoder": (lambda: FirstOutput(_pretrained("openai/whisper-tiny").encoder), (80, 3000)),
-    "minilm": (lambda: FirstOutput(_pretrained("sentence-transformers/all-MiniLM-L6-v2")), (128,)),
+    "whisper_encoder": (lambda: FirstOutput(_pretrained(WHISPER).encoder), (80, 3000)),
+    "minilm": (lambda: FirstOutput(_pretrained(MINILM)), (128,)),
 }
 
 

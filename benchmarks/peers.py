@@ -28,17 +28,23 @@ def onnx_session(path: Path) -> Runner:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def openvino_request(path: Path) -> Runner:
+def openvino_request(path: Path, precision: str = "f32") -> Runner:
     import openvino  # `make bench` installs it
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,
-        "INFERENCE_PRECISION_HINT": "f32",  # left alone, it picks bfloat16 where the CPU has it
+        "INFERENCE_PRECISION_HINT": precision,  # left alone, it picks bfloat16 where the CPU has it
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
+
+
+def openvino_bfloat16(path: Path) -> Runner:
+    if not torch.cpu._is_avx512_bf16_supported():
+        raise NotImplementedError("this CPU has no bfloat16")
+    return openvino_request(path, "bf16")
 
 
 def from_onnx(model: nn.Module, x: Tensor, load: Callable[[Path], Runner] = onnx_session) -> Runner:

@@ -1,9 +1,12 @@
 """The method: contenders take turns, round after round, and their medians are compared."""
 
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +54,12 @@ def medians(calls: dict[str, Callable[[], Any]], rounds: int, rest: bool = False
                 turn.append(time.perf_counter() - start)
             times[name].append(statistics.median(turn))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def machine() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = found[1] if found else platform.machine()
+    return f"{cpu}, {native.target()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def machine_limits() -> dict[str, float]:

@@ -294,3 +294,15 @@ def test_misuse_is_named():
         restore(optimize(ready(Net()), (X,)))
     with pytest.raises(ValueError, match="compiled already"):
         optimize(torch.compile(Net()), inplace=True)
+
+
+@torch.no_grad()
+def test_a_question_about_strides_gets_the_real_answer():
+    model = Lambda(
+        lambda self, x: (lambda y: self.conv(y + y.is_contiguous()))(self.norm(x)),
+        norm=nn.GroupNorm(1, 4),
+        conv=nn.Conv2d(4, 4, 1),
+    ).eval()
+    x = torch.randn(2, 4, 6, 6).contiguous(memory_format=torch.channels_last)
+    expected = model(x)
+    assert_near(optimize(model, inplace=True)(x), expected)

@@ -7,7 +7,7 @@ from networks import Lambda, Tiny, operators_run, ready
 from support import TARGETS, assert_same
 from torch import nn
 
-from benchmarks import accuracy, models
+from benchmarks import accuracy, models, pretrained
 from torch_ext import optimize, quantize
 from torch_ext._library import native
 
@@ -130,7 +130,7 @@ def test_the_file_is_a_quarter_of_the_float_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", accuracy.MODELS)
+@pytest.mark.parametrize("name", pretrained.CLASSIFIERS)
 def test_pretrained_models_are_as_accurate_as_in_onnx_runtime(name):
     results = accuracy.compare(name)
     assert results["torch_ext"].error <= results["ONNX Runtime"].error

@@ -10,6 +10,7 @@ from support import assert_near, assert_same
 from torch import nn
 
 from torch_ext import functional, optimize, report
+from torch_ext._library import native
 
 ROWS, IMAGE, VOLUME, SIGNAL = (2, 9, 16), (2, 4, 9, 8), (1, 4, 5, 9, 8), (2, 4, 21)
 OTHER = {ROWS: (1, 70, 16), IMAGE: (1, 4, 14, 21), VOLUME: (2, 4, 11, 6, 7), SIGNAL: (1, 4, 50)}
@@ -217,3 +218,32 @@ def test_smooth_activations_hold_from_tiny_to_huge(function):
         :, None
     ]
     torch.testing.assert_close(optimize(model, (x,))(x), function(x), rtol=3e-6, atol=1e-24, equal_nan=True)
+
+
+@pytest.mark.parametrize(("channels", "factor"), [(3, 4), (20, 2), (48, 3)])
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_4x4"])
+def test_a_convolution_stores_its_pixels_shuffled(target, algorithm, channels, factor):
+    native.force_algorithm(algorithm)
+    outputs, x = channels * factor**2, torch.randn(2, 8, 9, 11)
+    model = nn.Sequential(nn.Conv2d(8, outputs, 3, padding=1), nn.PReLU(outputs), nn.PixelShuffle(factor)).eval()
+    nn.init.uniform_(model[1].weight)
+    fast = optimize(model, (x,))
+    assert stages_run(fast, x)[0] == ("0 + 2", algorithm)
+    x[1, 2, 4, 5] = 1e9
+    assert_same_behaviour(fast, model, x)
+    assert_near(fast(x)[0], model(x)[0].detach())
+
+
+@torch.no_grad()
+def test_query_key_and_value_are_one_product_that_follows_each_weight(target):
+    def forward(m, x):
+        q, k, v = heads(m.q(x), 4), heads(m.k(x)), heads(m.v(x))
+        return joined(F.scaled_dot_product_attention(q, k, v, enable_gqa=True))
+
+    model = Lambda(forward, q=nn.Linear(16, 40), k=nn.Linear(16, 20, bias=False), v=nn.Linear(16, 14))
+    fast = optimize(model, (x := torch.randn(ROWS),))
+    assert [name for name, _ in stages_run(fast, x)][:1] == ["q + k + v"]
+    for name in "qkv":
+        getattr(model, name).weight[3] += 1
+        getattr(fast, f"{name}_weight")[3] += 1
+        assert_same_behaviour(fast, model, x)

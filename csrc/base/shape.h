@@ -81,6 +81,7 @@ struct ConvShape {
 struct Layout {
   Extents strides{};
   int64_t channel_stride = 1;
+  int64_t channel_run = 1;  // adjacent channels that channel_stride steps over at once, as in a pixel shuffle
   bool operator==(const Layout&) const = default;
 };
 

@@ -36,6 +36,10 @@ class Layers {
   Prepared prepare_chain(const Numbers& convs, const Layout& input, const Layout& output) const;
   Prepared prepare_pass_and_conv(int64_t pass, int64_t conv, const std::vector<Layout>& inputs,
                                  const Layout& output) const;
+  Prepared prepare_shuffled(int64_t conv, int64_t factor, const Layout& input) const;  // to a dense output
+
+  // Linear steps that read one input, as one product whose output holds theirs side by side.
+  Prepared prepare_stacked(const Numbers& linears, const Layout& input, const Layout& output) const;
 
   double flops(int64_t index) const;
   double weight_bytes(int64_t index) const;
@@ -45,6 +49,7 @@ class Layers {
   struct Terms {
     FloatEpilogue<float> epilogue;
     std::vector<float> folded;
+    std::vector<FilterPiece> pieces;
     std::shared_ptr<PackedWeights> packings;
   };
   struct HeldConv {

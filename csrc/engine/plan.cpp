@@ -28,6 +28,7 @@ struct Value {
   int64_t whole = kNone;   // or the concatenation,
   int64_t channel = 0;     // from this channel on
   bool waiting = false;    // for its reader, with which it may be fused
+  bool made = false;       // early, together with an earlier one
   std::optional<Place> place, dense_copy;
 };
 
@@ -57,7 +58,7 @@ class Planner {
     for (int64_t index = 0; index < std::ssize(steps_); ++index) {
       if (steps_[index].kind == Kind::output) {
         deliver(steps_[index].inputs[0], buffer++);
-      } else if (steps_[index].kind != Kind::input) {
+      } else if (steps_[index].kind != Kind::input && !values_[index].made) {
         values_[index].waiting = may_join_reader(index);
         if (!values_[index].waiting) make(index);
       }
@@ -185,7 +186,7 @@ class Planner {
       values_[index].place = {dense_source(input).address, dense(index)};
     } else if (is_concatenation(index)) {
       gather_parts(index);
-    } else if (!fuse_into(index)) {
+    } else if (!fuse_into(index) && !stack_projections(index) && !store_shuffled(index)) {
       make_alone(index);
     }
   }
@@ -299,6 +300,7 @@ class Planner {
     const Value& value = values_[index];
     if (value.readers != 1 || !step.residual.empty() || elements_of(shapes_[index]) == 0) return false;
     if (shapes_[index].sizes.size() != 4) return false;
+    if (steps_[value.reader].kind == Kind::pixel_shuffle) return step.kind == Kind::conv && !is_depthwise(index);
     if (steps_[value.reader].kind != Kind::conv || steps_[value.reader].inputs[0] != index) return false;
     if (step.kind == Kind::conv)
       return is_depthwise(index) != is_depthwise(value.reader) &&
@@ -320,6 +322,51 @@ class Planner {
                           : layers_.prepare_chain(chain, inputs[0], output);
     if (!stage.layer) return false;
     add(std::move(stage), chain);
+    return true;
+  }
+
+  // Tries to have the convolution before a pixel shuffle store its results where they belong.
+  bool store_shuffled(int64_t index) {
+    const int64_t conv = steps_[index].inputs[0];
+    if (steps_[index].kind != Kind::pixel_shuffle || !values_[conv].waiting || steps_[index].size[0] == 1) return false;
+    if (destination(index).layout != dense(index)) return false;
+    Stage stage;
+    const std::vector<Layout> inputs = connect_inputs(conv, stage);
+    stage.output = destination(index).address;
+    stage.layer = layers_.prepare_shuffled(conv, steps_[index].size[0], inputs[0]);
+    if (!stage.layer) return false;
+    add(std::move(stage), {conv, index});
+    return true;
+  }
+
+  // Tries to make the query, key and value of an attention step in one product.
+  bool stack_projections(int64_t index) {
+    const auto is_alike = [&](int64_t other) {
+      const Step& step = steps_[other];
+      const bool is_plain =
+          step.residual.empty() && step.slopes.empty() && step.activation.kind == ActivationKind::none;
+      return step.kind == Kind::linear && is_plain && values_[other].readers == 1 && other >= index &&
+             elements_of(shapes_[other]) > 0 && step.inputs == steps_[index].inputs &&
+             step.int16 == steps_[index].int16;
+    };
+    if (!is_alike(index) || steps_[values_[index].reader].kind != Kind::attention) return false;
+    Numbers linears;
+    std::ranges::copy_if(steps_[values_[index].reader].inputs, std::back_inserter(linears), is_alike);
+    std::ranges::sort(linears);
+    if (linears.size() < 2 || linears[0] != index) return false;
+    Shape<int64_t> whole = shapes_[index];
+    for (size_t i = 1; i < linears.size(); ++i) whole.sizes.back() += shapes_[linears[i]].channels();
+    Stage stage;
+    const std::vector<Layout> inputs = connect_inputs(index, stage);
+    Place place = temporary(whole, dense(whole));
+    stage.output = place.address;
+    stage.layer = layers_.prepare_stacked(linears, inputs[0], place.layout);
+    for (const int64_t linear : linears) {
+      values_[linear].place = std::exchange(place, from_channel(place, linear, shapes_[linear].channels()));
+      values_[linear].made = true;
+    }
+    add(std::move(stage), linears);
+    plan_.stages.back().to = whole;
     return true;
   }
 

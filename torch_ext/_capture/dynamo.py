@@ -1,6 +1,7 @@
 """Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
 
 import contextlib
+import dis
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from torch_ext._capture.substitute import always_contiguous
 from torch_ext._passes import aliases, nodes
 
 LONGEST_QUESTION = 300  # terms
+LAYOUT_METHODS = ("is_contiguous", "stride", "dim_order")
 
 
 @dataclass
@@ -151,6 +153,15 @@ def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
         raise NotCapturable(first_line(error)) from error
 
 
+def _asks_for_strides() -> bool:
+    """Dynamo answers from its fakes, and leaves no trace of the question."""
+    return any(
+        step.argval in LAYOUT_METHODS and (step.opname == "LOAD_METHOD" or "NULL" in step.argrepr)
+        for code in set(torch._guards.TracingContext.get().traced_code)
+        for step in dis.get_instructions(code)
+    )
+
+
 def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced:
     """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards."""
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -173,7 +184,10 @@ def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced
     fakes = {made[node]: node.meta.get("val") for node in made}
     for node in fakes:
         aliases.note_memory(node, fakes)
+    assumed = [node.meta["memory"].order for node in fakes]
     _note_real_memory(graph, examples)
+    if assumed != [node.meta["memory"].order for node in fakes] and _asks_for_strides():
+        raise NotCapturable("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
     arguments = without_identities(graph).find_nodes(op="placeholder")
     for node in arguments:
         node.meta["sure_dtype"] = True

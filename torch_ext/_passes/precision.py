@@ -10,7 +10,9 @@ ROUNDABLE_STEPS = ("conv", "linear", "transposed_conv", "attention")
 
 def check_precision(action: str, precision: Any) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(f"{action}: precision must be 'float32' or 'int16', got {precision!r}. For int8, use quantize.")
+        raise ValueError(
+            f"{action}: precision must be 'float32' or 'int16', got {precision!r}. For int8, use quantize."
+        )
 
 
 def set_precision(graph: fx.Graph, precision: str) -> None:

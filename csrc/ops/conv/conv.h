@@ -18,6 +18,9 @@ Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& 
                             const ConvProblem<Float32>& second, const ConvProblem<Float32>* third);
 Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const ConvProblem<Float32>& conv);
 
+// Null unless the planned algorithm can write an output whose channels lie in runs.
+Prepared prepare_conv_in_runs(const Context& context, const ConvProblem<Float32>& problem);
+
 // The transposed convolution whose windows map its outputs to its inputs: each holds the sizes and the
 // filter, stride, dilation and padding that the user gave. The filter's channels count all inputs, and its batch a
 // group's outputs.

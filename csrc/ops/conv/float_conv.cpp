@@ -103,6 +103,12 @@ Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, 
   return pointwise && is_one_row ? prepare_staged(pass, *pointwise) : nullptr;
 }
 
+Prepared prepare_conv_in_runs(const Context& context, const ConvProblem<Float32>& problem) {
+  const Choice choice = choose<Float32>(context, problem);
+  if (choice.plan.algorithm == Algorithm::planar) return nullptr;
+  return prepare_plan<Float32>(choice.context, problem, choice.plan);
+}
+
 template Prepared prepare_float_conv<float>(const Context&, const ConvProblem<Float32>&);
 template Prepared prepare_float_conv<double>(const Context&, const ConvProblem<Float64>&);
 

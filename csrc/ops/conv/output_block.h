@@ -44,8 +44,13 @@ class OutputBlock {
   void flush(const Context& context) const {
     if (!staged_) return;
     with_output(final_, [&]<class T>(T* output) {
-      copy_pixels(context, reinterpret_cast<const T*>(memory_.data()), {strides_, 1},
-                  output + first_ + channels_.begin * layout_.channel_stride, layout_, extents_, channels_.size());
+      const int64_t run = layout_.channel_run;
+      for (int64_t c = channels_.begin, count = 0; c < channels_.end; c += count) {
+        count = run == 1 ? channels_.size() : smaller(run - c % run, channels_.end - c);
+        copy_pixels(context, reinterpret_cast<const T*>(memory_.data()) + (c - channels_.begin), {strides_, 1},
+                    output + first_ + c / run * layout_.channel_stride + c % run,
+                    run == 1 ? layout_ : Layout{layout_.strides}, extents_, count);
+      }
     });
   }
 

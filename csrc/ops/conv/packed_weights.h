@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -39,6 +40,9 @@ struct Packing {
 // `make` runs unlocked: two threads may both make the same thing, and one is dropped.
 class PackedWeights {
  public:
+  // No other has had it. A packing that is made of several weights names the others by theirs.
+  int64_t serial() const { return serial_; }
+
   template <class Make>
   Packing packing(const PackingKey& key, Make make) {
     return find_or_make(packings_, key, make);
@@ -69,6 +73,8 @@ class PackedWeights {
     return found != table.end() ? found->second : table.emplace_back(key, std::move(made)).second;
   }
 
+  static inline std::atomic<int64_t> count_ = 0;
+  const int64_t serial_ = count_++;
   std::vector<std::pair<PackingKey, Packing>> packings_;
   std::vector<std::pair<int64_t, std::shared_ptr<const WeightSummary>>> summaries_;  // by groups
 };

@@ -28,9 +28,6 @@ void read_as(const Context& context, const ConvShape& shape, const Filter& filte
   const int64_t tap_size = inputs.size() * columns.width;
   const Stored* first = static_cast<const Stored*>(filter.data) + columns.channels.begin * layout.strides[kBatch] +
                         inputs.begin * layout.channel_stride;
-  for (int64_t row = 0; count < columns.width && row < taps * inputs.size(); ++row) {
-    std::fill_n(to + row * columns.width + count, columns.width - count, Real{0});
-  }
 
   // Writes `depth` weights of each output channel, `step` apart, to the rows that start at `rows`.
   const auto to_rows = [&](const Stored* from, int64_t step, int64_t depth, const int64_t* rows) {
@@ -83,10 +80,22 @@ void read_as(const Context& context, const ConvShape& shape, const Filter& filte
 template <class F>
 void read_filter(const Context& context, const ConvShape& shape, const Filter& filter, FilterColumns columns,
                  Range inputs, typename F::Real* to) {
+  const Range wanted = columns.channels;
+  for (int64_t row = 0; wanted.size() < columns.width && row < shape.taps() * inputs.size(); ++row)
+    std::fill_n(to + row * columns.width + wanted.size(), columns.width - wanted.size(), typename F::Real{0});
   if constexpr (F::kInteger) {
     if (filter.is_signed) return read_as<int8_t>(context, shape, filter, columns, inputs, to);
   }
-  read_as<typename F::Input>(context, shape, filter, columns, inputs, to);
+  if (filter.pieces.empty()) return read_as<typename F::Input>(context, shape, filter, columns, inputs, to);
+  int64_t first = 0;
+  for (const FilterPiece& piece : filter.pieces) {
+    const Range own{larger(wanted.begin - first, 0), smaller(wanted.end - first, piece.channels)};
+    if (own.size() > 0) {
+      read_as<typename F::Input>(context, shape, {piece.data, piece.layout}, {own, columns.width}, inputs,
+                                 to + (first + own.begin - wanted.begin));
+    }
+    first += piece.channels;
+  }
 }
 
 template <class F>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "base/shape.h"
 #include "kernels/formats.h"
 
@@ -18,15 +20,23 @@ struct Source {
   Border border = Border::constant;
 };
 
+// Some of a filter's output channels.
+struct FilterPiece {
+  const void* data = nullptr;
+  Layout layout;
+  int64_t channels = 0;
+};
+
 // Plain weights, as the user holds them.
 struct Filter {
   const void* data = nullptr;
   Layout layout;
-  bool is_signed = false;                // int8 rather than uint8
-  const int32_t* zero_points = nullptr;  // one for each output channel
-  PackedWeights* kept = nullptr;         // null if no packing outlives the call
-  int64_t part = 0;                      // tells apart the filters that are cut from one weight
-  int64_t region = 0;                    // and those that are cut from one such part
+  bool is_signed = false;                    // int8 rather than uint8
+  const int32_t* zero_points = nullptr;      // one for each output channel
+  PackedWeights* kept = nullptr;             // null if no packing outlives the call
+  int64_t part = 0;                          // tells apart the filters that are cut from one weight
+  int64_t region = 0;                        // and those that are cut from one such part
+  std::span<const FilterPiece> pieces = {};  // if there are any, they follow each other, and take the place of `data`
 };
 
 // A residual has the output's layout, which is then channels-last.

@@ -247,3 +247,22 @@ def test_query_key_and_value_are_one_product_that_follows_each_weight(target):
         getattr(model, name).weight[3] += 1
         getattr(fast, f"{name}_weight")[3] += 1
         assert_same_behaviour(fast, model, x)
+
+
+def shifted_windows(m, x):
+    x = m.a(x).permute(0, 2, 3, 1)
+    batch, height, width, channels = x.shape
+    y = F.pad(x, (0, 0, 0, -width % 4, 0, -height % 4)).roll((-1, 2), (1, 2))
+    rows, columns = y.size(1) // 4, y.size(2) // 4
+    y = m.b(y.view(batch, rows, 4, columns, 4, channels).transpose(2, 3).reshape(-1, 16, channels)).softmax(1)
+    y = y.view(batch, rows, columns, 4, 4, -1).permute(0, 1, 3, 2, 4, 5).reshape(batch, 4 * rows, 4 * columns, -1)
+    return x + y.roll((1, -2), (1, 2))[:, :height, :width]
+
+
+def test_cutting_windows_and_joining_them_are_one_copy_each():
+    model, x = Lambda(shifted_windows, a=nn.Conv2d(4, 24, 1), b=nn.Linear(24, 24)), torch.randn(2, 4, 9, 11)
+    fast = optimize(model, (x,))
+    assert [algorithm for _, algorithm in stages_run(fast, x)].count("gather") == 2
+    for form in (fast, torch.jit.script(fast), optimize(copy.deepcopy(model), inplace=True)):
+        for other in (x, torch.randn(1, 4, 14, 21), torch.randn(3, 4, 10, 13)):
+            assert_same_behaviour(form, model, other)

@@ -1,7 +1,7 @@
 import inspect
 import itertools
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
+from numbers import Real
 from typing import Any
 
 import torch
@@ -36,61 +36,85 @@ def _as_call(model: torch.nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[
     return inputs, {}
 
 
-def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:
+def _length(batches: Iterable[Any]) -> int | None:
     try:
-        total = f" of {len(batches)}" if isinstance(batches, Sized) else ""
+        return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # a DataLoader over a stream
-        total = ""
-    for count, batch in enumerate(batches, 1):
-        print(f"\rtorch_ext: calibrating on batch {count}{total}", end="", file=sys.stderr, flush=True)
-        yield batch
-    print(file=sys.stderr)
+        return None
 
 
-def quantize(
-    model: torch.nn.Module, batches: Iterable[Any], *, keep_float: Iterable[str] = (), progress: bool = True
-) -> torch.nn.Module:
-    """Like `optimize`, in exact int8. The result takes and returns float tensors.
-
-    Each of `batches` is a tensor, a tuple of inputs, an (input, label) pair or a mapping of keyword arguments.
-    `keep_float` names submodules that stay in float32. The result's `report` gives each layer's error, to choose them.
-    """
-    # torch.export takes a second to import.
-    from torch_ext._capture.partition import check_model, partition
-    from torch_ext._capture.process import for_inference, our_turn
-    from torch_ext._int8.calibrate import Calibrator
-    from torch_ext._int8.rewrite import Int8Plan, Int8Rewriter
-    from torch_ext._passes.report import layer_name
-
-    check_model(model, "quantize")
-    kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+def _check_options(model: torch.nn.Module, batches: Any, kept: list[str], max_error: Any, calibration: Any) -> None:
     if unknown := set(kept) - {name for name, _ in model.named_modules(remove_duplicate=False) if name}:
         raise ValueError(f"quantize: keep_float names {sorted(unknown)}, which are not in model.named_modules()")
     if isinstance(batches, Tensor | Mapping):
         raise TypeError("quantize: batches must be an iterable of batches; for a single one, pass [batch]")
-    calls = (_as_call(model, batch) for batch in (_with_progress(batches) if progress else batches))
+    if max_error is not None and (isinstance(max_error, bool) or not isinstance(max_error, Real) or not max_error > 0):  # type: ignore[operator]
+        raise ValueError(f"quantize: max_error must be a positive number, such as 0.02 for 2%, got {max_error!r}")
+    if calibration not in ("auto", "minmax"):
+        raise ValueError(f"quantize: calibration must be 'auto' or 'minmax', got {calibration!r}")
 
-    with for_inference():
-        first = next(calls, None)
-        if first is None:
+
+def _check_first_call(model: torch.nn.Module, call: Any) -> None:
+    """PyTorch's own message for a byte image speaks of a bias."""
+    from torch_ext._capture.copying import independent_copy
+    from torch_ext._capture.observe import run_example
+
+    if any(getattr(leaf, "dtype", None) == torch.uint8 for leaf in torch.utils._pytree.tree_leaves(call)):
+        try:
+            run_example(independent_copy(model), *call)
+        except Exception as error:  # the model's own errors can be of any type
+            raise ValueError(
+                "quantize: the model cannot run a batch that holds uint8. Give it the floats that it takes unquantized, "
+                f"such as x.float() / 255. ({error})"
+            ) from error
+
+
+def quantize(
+    model: torch.nn.Module,
+    batches: Iterable[Any],
+    *,
+    keep_float: Iterable[str] = (),
+    progress: bool = True,
+    inplace: bool = False,
+    max_error: float | None = None,
+    calibration: str = "auto",
+) -> torch.nn.Module:
+    """Like `optimize`, in exact int8. The result takes and returns float tensors.
+
+    Each of `batches` is a tensor, a tuple of inputs, an (input, label) pair or a mapping of keyword arguments.
+    With `max_error`, layers move to int16 or float32 until each output is within that relative error of the model's.
+    `keep_float` names submodules that stay in float32. `calibration="minmax"` clips no value that the batches give.
+    """
+    # torch.export takes a second to import.
+    from torch_ext._capture.partition import check_model, partition
+    from torch_ext._capture.process import for_inference, our_turn
+    from torch_ext._int8.forms import CopyingForm, InPlaceForm
+    from torch_ext._int8.recipe import Recipe
+    from torch_ext._int8.trained import with_fixed_quantizers
+    from torch_ext._int8.tuning import Tuner
+    from torch_ext._runtime.in_place import accelerate, undone_on_error
+
+    model = model if inplace else with_fixed_quantizers(model)
+    check_model(model, "quantize")
+    recipe = Recipe([keep_float] if isinstance(keep_float, str) else list(keep_float))
+    _check_options(model, batches, recipe.kept, max_error, calibration)
+    calls = (_as_call(model, batch) for batch in batches)
+
+    with for_inference(), undone_on_error(model):
+        if (first := next(calls, None)) is None:
             raise ValueError("quantize: batches is empty; calibration needs at least one batch")
-        with our_turn():  # not for longer: the batches may come from a thread that compiles
-            whole = partition(model, *first)
-
-        def plan_of(name: str) -> Int8Plan:
-            return Int8Plan(
-                whole.parts[name].graph,
-                lambda node: any(f"{layer_name(name, node)}.".startswith(f"{path}.") for path in kept),
-            )
-
-        plans = {name: plan_of(name) for name in whole.parts}
-        calibrators = {name: Calibrator(part, plans[name].watched()) for name, part in whole.parts.items()}
-        observed = whole.assemble(lambda name, _: calibrators[name], plain=False)
-        for index, (args, kwargs) in enumerate(itertools.chain([first], calls)):
-            for tensor in torch.utils._pytree.tree_leaves((args, kwargs)):
-                if isinstance(tensor, Tensor) and tensor.isnan().any():
-                    raise ValueError(f"quantize: calibration batch {index} holds a NaN")
-            observed(*args, **kwargs)
-        for name, part in whole.parts.items():
-            part.graph = Int8Rewriter(plans[name], calibrators[name]).run()
-        return whole.assemble()
+        _check_first_call(model, first)
+        form: Any
+        if inplace:
+            form = InPlaceForm(model, recipe)
+        else:
+            with our_turn():  # not for longer: the batches may come from a thread that compiles
+                form = CopyingForm(partition(model, *first), recipe)
+        tuner = Tuner(form, recipe, progress)
+        tuner.calibrate(itertools.chain([first], calls), _length(batches), calibration == "auto", bool(max_error))
+        tuner.move_what_bytes_cannot_hold()
+        tuner.meet(max_error, model)
+        if not inplace:
+            return form.runner(tuner.finish())
+        accelerate(model, tuner.finish())
+        return model

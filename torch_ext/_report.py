@@ -20,6 +20,8 @@ def report(model: torch.nn.Module) -> str:
         headline = getattr(model, "_report_headline", unknown)
         for module in model.modules():
             fallbacks.update(vars(module).get("_fallbacks", {}))
+        if any("_refitted" in vars(module) for module in model.modules()):
+            details += "\nA state_dict has since changed the layers' precisions: see torch_ext.profile."
     else:
         raise ValueError("report: this model is no result of optimize or quantize, or has been restored")
     calls = "; ".join(f"{count} x {cause}" for cause, count in fallbacks.most_common())

@@ -83,10 +83,10 @@ Activation Checks::activation(std::string_view name, double low, double high) co
 
 Quantization Checks::range(const char* name, const Tensor& pair) const {
   dtype(name, pair, {at::kFloat});
-  sizes(name, pair, {2});
+  if (pair.dim() != 1 || pair.sym_size(0) != 4) sizes(name, pair, {2});
   if (!pair.is_cpu()) return {};
-  const float* values = pair.const_data_ptr<float>();
-  return as_operator(op, [&] { return checked_quantization(name, values[0], values[pair.stride(0)]); });
+  const Tensor values = pair.contiguous();
+  return as_operator(op, [&] { return checked_quantization(name, values.const_data_ptr<float>(), values.numel()); });
 }
 
 std::optional<Quantization> Checks::range(const char* name, const OptionalTensor& pair) const {

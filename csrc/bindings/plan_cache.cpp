@@ -96,6 +96,7 @@ engine::Dtype dtype_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat) return engine::Dtype::float32;
   if (tensor.scalar_type() == at::kByte) return engine::Dtype::uint8;
   if (tensor.scalar_type() == at::kBool) return engine::Dtype::boolean;
+  if (tensor.scalar_type() == at::kInt) return engine::Dtype::int32;
   return tensor.scalar_type() == at::kChar ? engine::Dtype::int8 : engine::Dtype::other;
 }
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ops/elementwise/gather.h"
 #include "ops/elementwise/interleave.h"
 #include "ops/pool/pool.h"
 #include "ops/resize/resize.h"
@@ -72,8 +73,7 @@ const float* Layers::floats(const Numbers& weight) const {
 
 std::optional<Quantization> Layers::range(const Numbers& ranges, size_t position) const {
   if (position >= ranges.size()) return std::nullopt;
-  const float* pair = floats({ranges[position]});
-  return checked_quantization("a range", pair[0], pair[1]);
+  return checked_quantization("a range", floats({ranges[position]}), weights_.tensors[ranges[position]].shape.sizes[0]);
 }
 
 ConvShape Layers::conv_shape(int64_t index) const {
@@ -92,44 +92,47 @@ ConvShape Layers::conv_shape(int64_t index) const {
   return shape;
 }
 
-Layers::HeldConv Layers::float_conv(int64_t index, const Layout& input, const Layout& output) const {
+Filter Layers::filter_of(int64_t index, std::string use, Terms& terms) const {
   const Step& step = program_.steps[index];
   const TensorInfo& weight = weights_.tensors[step.weight[0]];
-  Layout filter = weight.layout;
-  std::string use;
-  if (step.kind == Kind::transposed_conv) {
-    std::swap(filter.strides[kBatch], filter.channel_stride);
-    use = transposed_use(conv_shape(index));
+  Layout layout = weight.layout;
+  if (step.is_transposed()) {
+    std::swap(layout.strides[kBatch], layout.channel_stride);
+    use += transposed_use(conv_shape(index));
   }
+  terms.packings = weights_.packings(step.weight[0], use);
+  return {.data = weight.data, .layout = layout, .kept = terms.packings.get()};
+}
+
+Layers::Held<ConvProblem<Float32>> Layers::float_conv(int64_t index, const Layout& input, const Layout& output) const {
+  const Step& step = program_.steps[index];
   const auto terms = terms_of(index);
-  terms->packings = weights_.packings(step.weight[0], use);
   return {{.shape = conv_shape(index),
            .input = {.layout = input, .border = static_cast<Border>(step.border.empty() ? 0 : step.border[0])},
-           .filter = {.data = weight.data, .layout = filter, .kept = terms->packings.get()},
+           .filter = filter_of(index, "", *terms),
            .epilogue = terms->epilogue,
            .output = output,
            .int16 = !step.int16.empty()},
           terms};
 }
 
-Prepared Layers::quantized_conv(int64_t index, const Layout& input, const Layout& output) const {
+Layers::Held<QuantizedConv> Layers::quantized_conv(int64_t index, const Layout& input, const Layout& output) const {
   const Step& step = program_.steps[index];
-  const TensorInfo& weight = weights_.tensors[step.weight[0]];
+  const auto terms = std::make_shared<Terms>();
   const Quantization input_range = *range(step.ranges, 0);
-  const auto packings = weights_.packings(step.weight[0], quantized_use(input_range));
-  Prepared layer =
-      prepare_quantized_conv(context_, {conv_shape(index),
-                                        input,
-                                        output,
-                                        {.data = weight.data, .layout = weight.layout, .kept = packings.get()},
-                                        floats(step.scale),
-                                        floats(step.bias),
-                                        input_range,
-                                        range(step.ranges, 1),
-                                        range(step.output_range, 0),
-                                        step.activation});
-  layer->keep_alive(packings);
-  return layer;
+  return {{conv_shape(index), input, output, filter_of(index, quantized_use(input_range), *terms), floats(step.scale),
+           floats(step.bias), input_range, range(step.ranges, 1), range(step.output_range, 0), step.activation},
+          terms};
+}
+
+bool Layers::only_copies(int64_t pass) const {
+  const Step& step = program_.steps[pass];
+  if (step.kind != Kind::pass || step.has_vectors() || step.operands().size() > step.inputs.size()) return false;
+  if (step.activation.kind != ActivationKind::none) return false;
+  if (step.output_range.empty()) return step.ranges.empty() && step.inputs.size() > 1;
+  const Quantization wanted = *range(step.output_range, 0);
+  return step.ranges.size() == step.inputs.size() &&
+         std::ranges::all_of(step.ranges, [&](int64_t each) { return range({each}, 0) == wanted; });
 }
 
 Elementwise Layers::elementwise(int64_t index, const std::vector<Layout>& inputs, const Layout& output,
@@ -199,14 +202,20 @@ Prepared Layers::prepare(int64_t index, const std::vector<Layout>& inputs, const
     case Kind::linear:
     case Kind::transposed_conv: {
       const auto [problem, terms] = float_conv(index, inputs[0], output);
-      Prepared layer = step.kind == Kind::transposed_conv ? prepare_transposed_conv(context_, problem)
-                                                          : prepare_float_conv<float>(context_, problem);
+      Prepared layer = step.is_transposed() ? prepare_transposed_conv(context_, problem)
+                                            : prepare_float_conv<float>(context_, problem);
       layer->keep_alive(terms);
       return layer;
     }
     case Kind::int8_conv:
     case Kind::int8_linear:
-      return quantized_conv(index, inputs[0], output);
+    case Kind::int8_transposed_conv: {
+      const auto [problem, terms] = quantized_conv(index, inputs[0], output);
+      Prepared layer = step.is_transposed() ? prepare_quantized_transposed(context_, problem)
+                                            : prepare_quantized_conv(context_, problem);
+      layer->keep_alive(terms);
+      return layer;
+    }
     case Kind::pass: {
       const auto terms = terms_of(index);
       Prepared layer = prepare_elementwise(context_, elementwise(index, inputs, output, *terms));
@@ -233,8 +242,12 @@ Prepared Layers::prepare(int64_t index, const std::vector<Layout>& inputs, const
       return prepare_pixel_shuffle(context_,
                                    {extents_of(input), shapes_[index].channels(), step.size[0], inputs[0], output});
     case Kind::interleave:
-      return prepare_interleave(context_, {volume(extents_of(input)), input.channels(), inputs[0].strides[kWidth],
-                                           inputs[1].strides[kWidth], output.strides[kWidth]});
+      return prepare_interleave(
+          context_, {volume(extents_of(input)), input.channels(), inputs[0].strides[kWidth], inputs[1].strides[kWidth],
+                     output.strides[kWidth], input.dtype == Dtype::uint8});
+    case Kind::gather:
+      return prepare_gather(context_, {volume(extents_of(input)), volume(extents_of(shapes_[index])), input.channels(),
+                                       inputs[0].strides[kWidth], inputs[1].strides[kWidth], output.strides[kWidth]});
     default:
       break;
   }
@@ -248,22 +261,29 @@ Prepared Layers::prepare(int64_t index, const std::vector<Layout>& inputs, const
 }
 
 Prepared Layers::prepare_chain(const Numbers& convs, const Layout& input, const Layout& output) const {
-  std::vector<HeldConv> held;
-  for (const int64_t index : convs) held.push_back(float_conv(index, input, output));
-  Prepared layer =
-      prepare_conv_chain(context_, held[0].problem, held[1].problem, held.size() > 2 ? &held[2].problem : nullptr);
-  for (size_t i = 0; layer && i < held.size(); ++i) layer->keep_alive(held[i].terms);
-  return layer;
+  const auto chain = [&](auto describe) {
+    std::vector<decltype((this->*describe)(0, input, output))> held;
+    held.reserve(convs.size());
+    for (const int64_t index : convs) held.push_back((this->*describe)(index, input, output));
+    Prepared layer =
+        prepare_conv_chain(context_, held[0].problem, held[1].problem, held.size() > 2 ? &held[2].problem : nullptr);
+    for (size_t i = 0; layer && i < held.size(); ++i) layer->keep_alive(held[i].terms);
+    return layer;
+  };
+  return program_.steps[convs[0]].is_int8() ? chain(&Layers::quantized_conv) : chain(&Layers::float_conv);
 }
 
 Prepared Layers::prepare_pass_and_conv(int64_t pass, int64_t conv, const std::vector<Layout>& inputs,
                                        const Layout& output) const {
-  const auto [problem, terms] = float_conv(conv, {}, output);
-  const auto pass_terms = terms_of(pass);
-  Prepared layer = torch_ext::prepare_pass_and_conv(context_, elementwise(pass, inputs, {}, *pass_terms), problem);
-  if (layer) layer->keep_alive(terms);
-  if (layer) layer->keep_alive(pass_terms);
-  return layer;
+  const auto terms = terms_of(pass);
+  const auto staged = [&](const auto& held) {
+    Prepared layer = torch_ext::prepare_pass_and_conv(context_, elementwise(pass, inputs, {}, *terms), held.problem);
+    if (layer) layer->keep_alive(terms);
+    if (layer) layer->keep_alive(held.terms);
+    return layer;
+  };
+  return program_.steps[conv].is_int8() ? staged(quantized_conv(conv, {}, output))
+                                        : staged(float_conv(conv, {}, output));
 }
 
 double Layers::flops(int64_t index) const {
@@ -274,7 +294,7 @@ double Layers::flops(int64_t index) const {
     return static_cast<double>(columns) * static_cast<double>(key[key.size() - 2]) * (step.causal[0] != 0 ? 1 : 2);
   }
   if (step.weight.empty()) return 0;
-  const Shape<int64_t>& pixels = shapes_[step.kind == Kind::transposed_conv ? step.inputs[0] : index];
+  const Shape<int64_t>& pixels = shapes_[step.is_transposed() ? step.inputs[0] : index];
   return 2 * static_cast<double>(volume(extents_of(pixels))) *
          static_cast<double>(elements_of(weights_.tensors[step.weight[0]].shape));
 }

@@ -13,7 +13,9 @@ Extents extents_of(const Shape<int64_t>& shape);
 // The stride of each of the shape's dimensions; 0 where its size is 1.
 std::vector<int64_t> strides_of(const Shape<int64_t>& shape, const Layout& layout);
 
-inline int64_t element_bytes(const Shape<int64_t>& shape) { return shape.dtype == Dtype::float32 ? 4 : 1; }
+inline int64_t element_bytes(const Shape<int64_t>& shape) {
+  return shape.dtype == Dtype::float32 || shape.dtype == Dtype::int32 ? 4 : 1;
+}
 inline int64_t elements_of(const Shape<int64_t>& shape) { return volume(extents_of(shape)) * shape.channels(); }
 
 class Layers {
@@ -24,6 +26,11 @@ class Layers {
 
   // Other steps need inputs with adjacent channels, and evenly spaced pixels. Every output has those.
   static bool takes_any_layout(const Step& step);
+
+  bool is_pointwise(int64_t conv) const { return torch_ext::is_pointwise(conv_shape(conv)); }
+
+  // True for a pass that does nothing but join its inputs, of which bytes may have just one.
+  bool only_copies(int64_t pass) const;
 
   // The inputs' layouts include that of a mask.
   Prepared prepare(int64_t index, const std::vector<Layout>& inputs, const Layout& output) const;
@@ -52,16 +59,18 @@ class Layers {
     std::vector<FilterPiece> pieces;
     std::shared_ptr<PackedWeights> packings;
   };
-  struct HeldConv {
-    ConvProblem<Float32> problem;
+  template <class Problem>
+  struct Held {
+    Problem problem;
     std::shared_ptr<Terms> terms;
   };
 
   std::shared_ptr<Terms> terms_of(int64_t index) const;
 
   ConvShape conv_shape(int64_t index) const;
-  HeldConv float_conv(int64_t index, const Layout& input, const Layout& output) const;
-  Prepared quantized_conv(int64_t index, const Layout& input, const Layout& output) const;
+  Filter filter_of(int64_t index, std::string use, Terms& terms) const;
+  Held<ConvProblem<Float32>> float_conv(int64_t index, const Layout& input, const Layout& output) const;
+  Held<QuantizedConv> quantized_conv(int64_t index, const Layout& input, const Layout& output) const;
   Elementwise elementwise(int64_t index, const std::vector<Layout>& inputs, const Layout& output,
                           const Terms& terms) const;
   GroupNorm group_norm(int64_t index, const Layout& input, const Layout& output) const;

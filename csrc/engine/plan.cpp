@@ -47,7 +47,7 @@ class Planner {
   Plan run(const std::vector<TensorInfo>& inputs) {
     for (int64_t index = 0; index < std::ssize(steps_); ++index) note_readers(index);
     for (int64_t index = 0; index < std::ssize(steps_); ++index) {
-      if (is_concatenation(index)) invite_parts(index);
+      if (is_concatenation(index) && steps_[index].inputs.size() > 1) invite_parts(index);
     }
     int64_t buffer = 0;
     for (int64_t index = 0; index < std::ssize(steps_); ++index) {
@@ -86,18 +86,7 @@ class Planner {
     return image.sizes[1] == 1 || volume(extents_of(image)) == image.sizes[0];
   }
 
-  bool is_concatenation(int64_t index) const {
-    const Step& step = steps_[index];
-    const bool has_terms = has_vectors(step) || step.operands().size() > step.inputs.size();
-    return step.kind == Kind::pass && step.inputs.size() > 1 && !has_terms && is_float_pass(step) &&
-           step.activation.kind == ActivationKind::none;
-  }
-
-  static bool has_vectors(const Step& step) {
-    return !step.scale.empty() || !step.bias.empty() || !step.statistics.empty() || !step.slopes.empty();
-  }
-
-  static bool is_float_pass(const Step& step) { return step.ranges.empty() && step.output_range.empty(); }
+  bool is_concatenation(int64_t index) const { return layers_.only_copies(index); }
 
   // A part may be made inside the concatenation. So may a value whose slices all follow each other there.
   void invite_parts(int64_t whole) {
@@ -184,6 +173,8 @@ class Planner {
       values_[index].place = {copy(input, source(input), temporary(input, planes(input))).address, dense(index)};
     } else if (step.kind == Kind::flatten || step.kind == Kind::unflatten) {
       values_[index].place = {dense_source(input).address, dense(index)};
+    } else if (is_concatenation(index) && step.inputs.size() == 1) {
+      values_[index].place = source(input);
     } else if (is_concatenation(index)) {
       gather_parts(index);
     } else if (!fuse_into(index) && !stack_projections(index) && !store_shuffled(index)) {
@@ -225,7 +216,7 @@ class Planner {
     const Step& step = steps_[index];
     const int64_t input = step.inputs[0];
     Stage stage;
-    const bool is_uniform = step.kind == Kind::pass && step.operands().size() == 1 && !has_vectors(step);
+    const bool is_uniform = step.kind == Kind::pass && step.operands().size() == 1 && !step.has_vectors();
     const Value& value = values_[index];
     if (is_uniform && value.output == kNone && value.whole == kNone && source(input).layout == planes(input)) {
       // Such as quantizing the caller's image: any dense order will do, so it keeps its own.
@@ -293,7 +284,7 @@ class Planner {
 
   // Fusing.
 
-  bool is_depthwise(int64_t index) const { return steps_[index].kind == Kind::conv && steps_[index].groups[0] > 1; }
+  bool is_depthwise(int64_t index) const { return steps_[index].is_conv() && steps_[index].groups[0] > 1; }
 
   bool may_join_reader(int64_t index) const {
     const Step& step = steps_[index];
@@ -301,17 +292,18 @@ class Planner {
     if (value.readers != 1 || !step.residual.empty() || elements_of(shapes_[index]) == 0) return false;
     if (shapes_[index].sizes.size() != 4) return false;
     if (steps_[value.reader].kind == Kind::pixel_shuffle) return step.kind == Kind::conv && !is_depthwise(index);
-    if (steps_[value.reader].kind != Kind::conv || steps_[value.reader].inputs[0] != index) return false;
-    if (step.kind == Kind::conv)
+    const Step& reader = steps_[value.reader];
+    if (!reader.is_conv() || reader.inputs[0] != index) return false;
+    if (step.kind == reader.kind)
       return is_depthwise(index) != is_depthwise(value.reader) &&
-             (!is_depthwise(index) || values_[step.inputs[0]].waiting);
-    return step.kind == Kind::pass && is_float_pass(step) && !is_concatenation(index) && !is_depthwise(value.reader);
+             (!is_depthwise(index) || (values_[step.inputs[0]].waiting && steps_[step.inputs[0]].is_conv()));
+    return step.kind == Kind::pass && !is_concatenation(index) && layers_.is_pointwise(value.reader);
   }
 
   // Tries to make a convolution in one stage with the steps that wait for it.
   bool fuse_into(int64_t index) {
     const int64_t before = steps_[index].inputs[0];
-    if (steps_[index].kind != Kind::conv || !values_[before].waiting) return false;
+    if (!steps_[index].is_conv() || !values_[before].waiting) return false;
     Numbers chain{before, index};
     if (is_depthwise(before)) chain.insert(chain.begin(), steps_[before].inputs[0]);
     const bool is_pass = steps_[before].kind == Kind::pass;

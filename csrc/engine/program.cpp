@@ -31,6 +31,8 @@ constexpr Syntax kLayers[] = {
     {Kind::int8_linear, "int8_linear", 1, "inputs ranges weight scale bias", "output_range activation"},
     {Kind::transposed_conv, "transposed_conv", 1, "inputs weight stride padding extra",
      "dilation groups bias residual activation slopes statistics scale shift epsilon int16"},
+    {Kind::int8_transposed_conv, "int8_transposed_conv", 1, "inputs ranges weight scale bias stride padding extra",
+     "residual output_range activation"},
     {Kind::max_pool, "max_pool", 1, "inputs kernel stride padding dilation ceil_mode", ""},
     {Kind::avg_pool, "avg_pool", 1, "inputs kernel stride padding ceil_mode count_padding", "ranges"},
     {Kind::mean, "mean", 1, "inputs", "ranges"},
@@ -51,6 +53,7 @@ constexpr Syntax kLayers[] = {
     {Kind::divide, "divide", 2, "inputs", "left right activation"},
     {Kind::resize, "resize", 1, "inputs linear align_corners", "size factor"},
     {Kind::pixel_shuffle, "pixel_shuffle", 1, "inputs size", ""},
+    {Kind::gather, "gather", 2, "inputs", ""},
 };
 
 enum class Refers : uint8_t { to_nothing, to_values, to_weights };

@@ -21,6 +21,7 @@ enum class Kind : uint8_t {
   int8_conv,
   int8_linear,
   transposed_conv,
+  int8_transposed_conv,
   max_pool,
   avg_pool,
   mean,
@@ -40,6 +41,7 @@ enum class Kind : uint8_t {
   divide,
   resize,
   pixel_shuffle,
+  gather,
 };
 
 // Empty where the step does not give it.
@@ -58,6 +60,13 @@ struct Step {
       int16;
   Reals epsilon, factor;
   Activation activation, left, right;
+
+  bool is_int8() const {
+    return kind == Kind::int8_conv || kind == Kind::int8_linear || kind == Kind::int8_transposed_conv;
+  }
+  bool has_vectors() const { return !scale.empty() || !bias.empty() || !statistics.empty() || !slopes.empty(); }
+  bool is_conv() const { return kind == Kind::conv || kind == Kind::int8_conv; }
+  bool is_transposed() const { return kind == Kind::transposed_conv || kind == Kind::int8_transposed_conv; }
 
   // Every value that it reads.
   Numbers operands() const;

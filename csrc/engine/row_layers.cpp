@@ -120,7 +120,8 @@ Prepared Layers::resize(int64_t index, const Layout& input, const Layout& output
                  .input = input,
                  .output = output,
                  .linear = step.linear[0] != 0,
-                 .align_corners = step.align_corners[0] != 0};
+                 .align_corners = step.align_corners[0] != 0,
+                 .bytes = shapes_[index].dtype == Dtype::uint8};
   std::ranges::copy_backward(step.factor, problem.factors.end());
   return prepare_resize(context_, problem);
 }

@@ -30,8 +30,8 @@ class ShapeInference {
     for (const Step& step : program_.steps) {
       step_ = &step;
       const Value value = step.kind == Kind::input ? *next_input++ : infer(step);
-      require(value.dtype <= Dtype::boolean && !value.sizes.empty(),
-              "inputs must have dtype float32, uint8 or bool, and a dimension, got ", value);
+      require(value.dtype <= Dtype::int32 && !value.sizes.empty(),
+              "inputs must have dtype float32, uint8, bool or int32, and a dimension, got ", value);
       double elements = 1;
       for (const Size& size : value.sizes) elements *= static_cast<double>(larger(1, Traits::known(size).value_or(1)));
       require(elements <= kMostElements, "a value of ", value, " is too large; the limit is 2^44 elements");
@@ -43,6 +43,9 @@ class ShapeInference {
  private:
   static constexpr double kMostElements = 0x1p44;
   static constexpr int64_t kLargestTransposedStride = 1024;  // each phase is a layer of its own
+  static constexpr const char* kWantsFloats =
+      "got an input of dtype uint8, but the model takes float32, quantized or not. Convert an image as for the "
+      "original model, such as with x.float() / 255";
 
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
@@ -55,19 +58,20 @@ class ShapeInference {
 
   Value infer(const Step& step) const {
     const Value& input = values_[step.inputs[0]];
+    if (step.kind == Kind::gather) return gathered(input, values_[step.inputs[1]]);
     for (const int64_t index : step.inputs) {
-      const Dtype widest = step.kind < Kind::layer_norm ? Dtype::uint8 : Dtype::float32;
+      const Dtype widest = step.kind < Kind::layer_norm || step.kind == Kind::resize ? Dtype::uint8 : Dtype::float32;
       require(values_[index].dtype <= widest, "it cannot take ", values_[index]);
     }
     switch (step.kind) {
       case Kind::conv:
-        return weighted(convolved(windowed(input), filter(input.sizes.size())));
       case Kind::int8_conv:
-        return weighted(convolved(windowed(flat_image(input)), filter(4)));
+        return weighted(convolved(windowed(input), filter(input.sizes.size())));
       case Kind::linear:
       case Kind::int8_linear:
         return weighted(multiplied(input, filter(2)));
       case Kind::transposed_conv:
+      case Kind::int8_transposed_conv:
         return weighted(transposed(windowed(input), filter(input.sizes.size())));
       case Kind::max_pool:
       case Kind::avg_pool:
@@ -79,9 +83,8 @@ class ShapeInference {
       case Kind::pass:
         return passed(input);
       case Kind::interleave:
-        require_like("each input", values_[step.inputs[1]], {Dtype::float32, flat_image(input).sizes});
-        require_like("each input", input, values_[step.inputs[1]]);
-        return {Dtype::float32, {input.sizes[0], input.sizes[1] * 2, input.sizes[2], input.sizes[3]}};
+        require_like("each input", values_[step.inputs[1]], flat_image(input));
+        return with_channels(input, input.sizes[1] * 2);
       case Kind::slice:
         require(step.channels[0] <= step.channels[1] && Traits::at_least(input.channels(), step.channels[1]),
                 "its channels lie outside ", input);
@@ -114,7 +117,7 @@ class ShapeInference {
     }
   }
 
-  bool is_int8() const { return step_->kind == Kind::int8_conv || step_->kind == Kind::int8_linear; }
+  bool is_int8() const { return step_->is_int8(); }
 
   // NOLINTBEGIN(bugprone-return-const-ref-from-parameter): each is given an element of values_
   const Value& image(const Value& value) const {
@@ -182,10 +185,13 @@ class ShapeInference {
     int64_t bytes = 0;
     for (const int64_t operand : step_->operands()) bytes += values_[operand].dtype == Dtype::uint8 ? 1 : 0;
     const bool may_lack = step_->kind == Kind::avg_pool || step_->kind == Kind::mean;
+    require(std::ssize(step_->ranges) >= bytes || may_lack, kWantsFloats);
     require(std::ssize(step_->ranges) == bytes || (may_lack && step_->ranges.empty()), "it has ", step_->ranges.size(),
             " ranges for ", bytes, " inputs of dtype uint8");
-    check_vectors("a range", step_->ranges, 2);
-    check_vectors("a range", step_->output_range, 2);
+    for (const Numbers* ranges : {&step_->ranges, &step_->output_range}) {
+      for (const int64_t index : *ranges)
+        check_vectors("a range", {index}, weights_[index].sizes == std::vector<int64_t>{4} ? 4 : 2);
+    }
   }
 
   const std::vector<int64_t>& filter(size_t rank) const {
@@ -202,6 +208,7 @@ class ShapeInference {
   Value weighted(std::vector<Size> sizes) const {
     const Dtype operands = is_int8() ? Dtype::uint8 : Dtype::float32;
     const Value& input = values_[step_->inputs[0]];
+    require(is_int8() || input.dtype != Dtype::uint8, kWantsFloats);
     require_like("input", input, {operands, input.sizes});
     const Value result{step_->output_range.empty() ? Dtype::float32 : Dtype::uint8, std::move(sizes)};
     for (const int64_t residual : step_->residual)
@@ -340,7 +347,8 @@ class ShapeInference {
             ", key ", key, " and value ", value, " do not fit each other");
     for (const int64_t index : step_->mask) {
       const Value scores{Dtype::float32, {q[0], q[1], q[2], k[2]}};
-      require(values_[index].dtype != Dtype::uint8, "mask must have dtype float32 or bool");
+      require(values_[index].dtype == Dtype::float32 || values_[index].dtype == Dtype::boolean,
+              "mask must have dtype float32 or bool");
       require_like("the broadcast mask", broadcast(scores, values_[index]), scores);
     }
     return {Dtype::float32, {q[0], q[2], v[3] * heads[0]}};
@@ -380,6 +388,12 @@ class ShapeInference {
               "a size must be positive and below 2^31");
     }
     return value;
+  }
+
+  Value gathered(const Value& input, const Value& places) const {
+    require(input.dtype == Dtype::float32, "it cannot take ", input);
+    require_like("the second input", places, {Dtype::int32, with_channels(places, 1).sizes});
+    return {Dtype::float32, with_channels(places, input.channels()).sizes};
   }
 
   Value shuffled(const Value& input, int64_t factor) const {

@@ -8,7 +8,7 @@
 
 namespace torch_ext::engine {
 
-enum class Dtype : uint8_t { float32, uint8, boolean, int8, other };
+enum class Dtype : uint8_t { float32, uint8, boolean, int32, int8, other };
 
 // With four or five sizes it is an image: batch, channels, and two or three more. Otherwise it is rows, and the
 // channels come last.
@@ -31,7 +31,7 @@ struct SizeTraits {
 
 template <class Size>
 std::ostream& operator<<(std::ostream& out, const Shape<Size>& shape) {
-  constexpr const char* kNames[] = {"float32", "uint8", "bool", "int8", "another dtype"};
+  constexpr const char* kNames[] = {"float32", "uint8", "bool", "int32", "int8", "another dtype"};
   out << kNames[static_cast<int>(shape.dtype)] << " [";
   for (size_t dim = 0; dim < shape.sizes.size(); ++dim) out << (dim == 0 ? "" : ", ") << shape.sizes[dim];
   return out << "]";

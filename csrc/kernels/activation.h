@@ -19,6 +19,25 @@ inline Floats mish(Floats x) {
   return x * (x < -60.0F ? Floats{} : rise / (rise + 2.0F));
 }
 
+// SiLU and GELU are max(x, 0) less a bump in t = |x|. This takes the bump for t (end - t) times a minimax polynomial.
+template <int Terms>
+inline Floats ramp_less_bump(Floats x, float end, const float (&terms)[Terms]) {
+  const Floats t = min(abs(x), splat<Floats>(end));
+  Floats series = splat<Floats>(terms[0]);
+  unroll<Terms - 1>([&](int i) { series = series * t + terms[i + 1]; });
+  return max(x, Floats{}) - t * (end - t) * series;
+}
+
+inline Floats coarse_silu(Floats x) {
+  return ramp_less_bump(x, 9,
+                        {-1.7680771e-06F, 5.0050228e-05F, -5.2568027e-04F, 2.2792842e-03F, -9.5695638e-04F,
+                         -2.3039842e-02F, 5.5735371e-02F});
+}
+
+inline Floats coarse_gelu(Floats x) {
+  return ramp_less_bump(x, 3.6F, {-2.3150343e-03F, 1.4968326e-02F, -1.3543685e-02F, -7.7012488e-02F, 1.3930112e-01F});
+}
+
 // Calls run(function) with the activation as a function of one vector, so that the choice stays
 // outside the caller's loop. The smooth ones exist in float32 only.
 template <Rounding R, class V, class Run>
@@ -45,8 +64,14 @@ inline void with_activation(const Activation& activation, Run&& run) {
     switch (activation.kind) {
       case ActivationKind::sigmoid:
         return run([](V x) { return sigmoid<R>(x); });
+      case ActivationKind::coarse_silu:
+        if constexpr (R == Rounding::portable) return run([](V x) { return coarse_silu(x); });
+        [[fallthrough]];
       case ActivationKind::silu:
         return run([](V x) { return x * sigmoid<R>(x); });
+      case ActivationKind::coarse_gelu:
+        if constexpr (R == Rounding::portable) return run([](V x) { return coarse_gelu(x); });
+        [[fallthrough]];
       case ActivationKind::gelu:
         return run([](V x) { return x * normal_cdf<R>(x); });
       case ActivationKind::quick_gelu:

@@ -133,14 +133,18 @@ class DepthwiseTile {
       const bool is_padding = F::kInteger && rows[r] == nullptr;
       starts[r] = is_padding ? padding : rows[r] + channel;
       strides[r] = is_padding ? 0 : job.pixel_stride;
+      if constexpr (F::kInteger) __asm__ volatile("" : "+r"(strides[r]));  // or GCC keeps every offset on the stack
     });
     for (int64_t step = 0; step < steps(job); ++step) {
       const V outside = F::kInteger ? operands<Count>(job, step, [&](int) { return padding; }) : V{};
+      uintptr_t firsts[Count];  // integers, since they may lie before their rows
+      unroll<Count>([&](int r) { firsts[r] = bits_as<uintptr_t>(starts[r]) + column * strides[r] * sizeof(Input); });
       add_taps(tile, job, weights + step * kWeightsPerVector, [&](int64_t i, bool on_rim) {
         const int64_t x = column + i;
         if ((on_rim || !Usual) && static_cast<uint64_t>(x) >= static_cast<uint64_t>(job.window.input)) [[unlikely]]
           return outside;
-        return operands<Count>(job, step, [&](int r) { return starts[r] + x * strides[r]; });
+        return operands<Count>(
+            job, step, [&](int r) { return bits_as<const Input*>(firsts[r] + i * strides[r] * sizeof(Input)); });
       });
     }
   }

@@ -18,7 +18,9 @@ enum class ActivationKind : uint8_t {
   quick_gelu,
   tanh,
   mish,
-  elu
+  elu,
+  coarse_silu,  // to 2e-3 in a quantized layer, and otherwise exact
+  coarse_gelu
 };
 
 struct Activation {

@@ -11,7 +11,7 @@ namespace torch_ext {
 // In the order of ActivationKind.
 inline constexpr std::string_view kActivationNames[] = {"none",    "clamp", "leaky_relu", "hardsigmoid", "hardswish",
                                                         "sigmoid", "silu",  "gelu",       "gelu_tanh",   "quick_gelu",
-                                                        "tanh",    "mish",  "elu"};
+                                                        "tanh",    "mish",  "elu",        "coarse_silu", "coarse_gelu"};
 
 inline std::optional<Activation> activation_named(std::string_view name, double low, double high) {
   // A name of its own, because AOTInductor cannot store an infinite bound.

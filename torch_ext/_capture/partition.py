@@ -18,6 +18,7 @@ from torch_ext._capture.observe import agree, cloned, observe, run_example
 from torch_ext._capture.probes import probe
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import aliases, nodes, report
+from torch_ext._passes.fake_quantization import FAKE
 from torch_ext._passes.isolate import WRITTEN, own
 from torch_ext._passes.join import joined
 from torch_ext._passes.pipeline import run_passes
@@ -73,7 +74,8 @@ def rewrite(
                 raise
             except (RuntimeError, IndexError):  # what held for the doubled example need not hold for the real one
                 continue
-            if agree(result, expected):
+            # A fake quantizer turns a last bit into a whole step.
+            if agree(result, expected, 0.2 if any(node.target is FAKE for node in part.graph.nodes) else 1e-2):
                 break
         if not (unsound := probe(module, raw, given, _copies_that_matter(raw.graph, part.graph))):
             return part

@@ -1,136 +1,136 @@
-"""Rewrites a fused float graph so that activations stay uint8 from one layer to the next."""
+"""Rewrites a fused float graph by its plan, so that activations stay uint8 from one layer to the next."""
 
-import operator
+import dataclasses
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torch_ext._int8.calibrate import Calibrator, Quantization
+from torch_ext._int8 import weights
+from torch_ext._int8.layers import Layer
+from torch_ext._int8.plan import BYTE_READERS, Int8Plan, TrainedPlan, Version1Plan
+from torch_ext._int8.ranges import Quantization, Summary, channel_dim, covering
+from torch_ext._int8.trained import given_range
 from torch_ext._library import ops
-from torch_ext._passes import nodes
+from torch_ext._passes import nodes, steps
 from torch_ext._passes.activations import ACTIVATION_ARGUMENTS
 
 aten = torch.ops.aten
-LAYERS = (ops.fused_conv2d, ops.fused_linear)
-# These only move or select elements, so bytes pass through with their scale.
-MOVERS = (
-    *(ops.max_pool2d, ops.avg_pool2d, aten.upsample_nearest2d, aten.reshape, aten.flatten, aten.permute, aten.clone),
-    *(aten.transpose, aten.squeeze, aten.unsqueeze, aten.slice, aten.chunk, aten.split, aten.split_with_sizes),
-)
-# 255 * 127 times this many weights still fits int32.
-LONGEST_SUM = 66_000
-
-
-def _moves(node: fx.Node) -> bool:
-    mover = node.args[0] if node.target is operator.getitem else node
-    return (
-        nodes.packet(mover) in MOVERS and not node.meta.get("pinned") and isinstance(nodes.first_input(node), fx.Node)
-    )
-
-
-def _byte_operands(node: fx.Node) -> list[Any]:
-    """The inputs that one of our layers or passes could take as bytes."""
-    values: Any = node.kwargs
-    operands = values["inputs"] if "inputs" in values else [values["input"]]
-    return [*operands, *([values["residual"]] if values["residual"] is not None else [])]
-
-
-def quantize_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric for each output channel, over -127...127."""
-    scale = weight.flatten(1).abs().amax(1) / 127
-    scale = torch.where(scale > 1e-30, scale, 1.0)
-    return (weight / scale.view(-1, *[1] * (weight.dim() - 1))).round().to(torch.int8), scale
-
-
-class Int8Plan:
-    """Which nodes compute in int8, and which values travel as bytes."""
-
-    def __init__(self, graph: fx.Graph, stays_float: Callable[[fx.Node], bool]) -> None:
-        self.layers = {node for node in graph.nodes if self._has_int8_form(node) and not stays_float(node)}
-        # Backwards: a value is wanted as bytes if an int8 layer reads it, directly or through movers and passes.
-        wanted: set[fx.Node] = set()
-        for node in reversed(graph.nodes):
-            is_pass = nodes.packet(node) is ops.fused_elementwise and not stays_float(node)
-            if node in self.layers or (is_pass and node in wanted):
-                wanted.update(self.operands(node))
-            elif _moves(node) and node in wanted:
-                wanted.add(nodes.first_input(node))
-        # Forwards: which values are made as bytes, and from which node they take their scale.
-        self.passes: set[fx.Node] = set()
-        self.scale_of: dict[fx.Node, fx.Node] = {}
-        for node in graph.nodes:
-            is_pass = nodes.packet(node) is ops.fused_elementwise and not stays_float(node)
-            if is_pass and (node in wanted or any(operand in self.scale_of for operand in _byte_operands(node))):
-                self.passes.add(node)
-            if node in wanted and (node in self.layers or node in self.passes):
-                self.scale_of[node] = node
-            elif _moves(node) and nodes.first_input(node) in self.scale_of:
-                self.scale_of[node] = self.scale_of[nodes.first_input(node)]
-
-    @staticmethod
-    def _has_int8_form(node: fx.Node) -> bool:
-        weight: Any = node.kwargs.get("weight")
-        if nodes.packet(node) not in LAYERS or nodes.dtype(node) != torch.float32:
-            return False
-        return 0 < weight.numel() <= LONGEST_SUM * len(weight) and bool(weight.isfinite().all())
-
-    @staticmethod
-    def operands(node: fx.Node) -> list[fx.Node]:
-        """Those that must, or for a pass had better, be bytes. A linear layer adds its residual in float."""
-        return _byte_operands(node)[: 1 if nodes.packet(node) is ops.fused_linear else None]
-
-    def watched(self) -> set[fx.Node]:
-        return {
-            *self.scale_of.values(),
-            *(operand for node in self.layers | self.passes for operand in self.operands(node)),
-        }
+COARSE = {"silu": "coarse_silu", "gelu": "coarse_gelu", "gelu_tanh": "coarse_gelu"}  # for results that become bytes
+WIDEST_SHARED_RANGE = 2  # times a part's own, for the parts of a concatenation to be made in place
 
 
 class Int8Rewriter:
-    def __init__(self, plan: Int8Plan, calibrator: Calibrator) -> None:
-        self.plan, self.calibrator, self.graph = plan, calibrator, calibrator.part.graph
-        self.ranges = {node: statistics.quantization() for node, statistics in calibrator.statistics.items()}
+    def __init__(self, plan: Int8Plan, summary_of: Callable[[fx.Node], Summary]) -> None:
+        self.plan, self.summary_of = plan, summary_of
+        self.is_calibrated = not isinstance(plan, TrainedPlan | Version1Plan)
+        self.ranges: dict[fx.Node, Quantization] = {}
         self.bytes: dict[fx.Node, fx.Node] = {}  # for a node of the float graph, its value as bytes
         self.floats: dict[fx.Node, fx.Node] = {}  # and as floats
         self.result = fx.Graph()
+        self.smoothing, self.weights = cache(self._smoothing), cache(self._weights)
+        if self.is_calibrated:
+            self._share_ranges()
 
     def run(self) -> fx.Graph:
-        nodes.evaluate(self.graph, self.calibrator.first_inputs, self._measure_error)
-        for node in self.graph.nodes:
-            if node in self.plan.layers:
-                made = self._layer(node)
-            elif node in self.plan.passes:
+        plan = self.plan
+        for node in plan.graph.nodes:
+            if node in plan.layers:
+                made = self._layer(plan.layers[node])
+            elif node in plan.passes:
                 made = self._pass(node)
-            elif (
-                node in self.plan.scale_of or nodes.packet(node) in (ops.global_avg_pool2d, aten.sym_size)
-            ) and nodes.first_input(node) in self.plan.scale_of:
+            elif plan.scale_of.get(node) is node:
+                made = self._fake_quantizer(node)
+            elif (node in plan.scale_of or nodes.packet(node) in BYTE_READERS) and (
+                nodes.first_input(node) in plan.scale_of
+            ):
                 made = self._reader_of_bytes(node)
             else:
                 made = self.result.node_copy(node, self._as_floats)
-            if node in self.plan.scale_of and nodes.dtype(made):
-                made.meta["dtype"] = torch.uint8
-            (self.bytes if node in self.plan.scale_of else self.floats)[node] = made
+            if node in plan.scale_of and nodes.dtype(made):
+                made.meta |= {"dtype": torch.uint8, "quantized": True}
+            (self.bytes if node in plan.scale_of else self.floats)[node] = made
         return self.result
 
+    def simulated(self, node: fx.Node, values: dict[fx.Node, Any]) -> Tensor:
+        """A layer's result if its own input, weights and output are rounded, and nothing before it is."""
+        layer, held = self.plan.layers[node], self.weights(node)
+        source, residual = values[layer.source], values.get(layer.residual)
+        if (smoothed := self.smoothing(layer.source)) is not None:
+            sizes = [-1, *[1] * (source.dim() - 1 - channel_dim(source.dim()))]
+            source = source * smoothed.scale.view(sizes) + smoothed.shift.view(sizes)
+        if self.plan.adds_bytes(node, node in self.plan.scale_of):
+            residual = self._range(layer.residual).rounded(values[layer.residual])
+        output = layer.run(self._range(layer.source).rounded(source), residual, held.floats, held.bias)
+        return self._range(node).rounded(output) if node in self.plan.scale_of else output
+
     def _range(self, node: fx.Node) -> Quantization:
-        return self.ranges[self.plan.scale_of.get(node, node)]
+        owner = self.plan.scale_of.get(node, node)
+        if owner not in self.ranges:  # each gets a tensor of its own, so that no data affects the names of buffers
+            own = (self.smoothing(owner) or self.summary_of(owner)).range
+            self.ranges[owner] = given_range(owner) or dataclasses.replace(own)
+        return self.ranges[owner]
+
+    def _share_ranges(self) -> None:
+        scale_of, groups, finest = self.plan.scale_of, dict[fx.Node, set[fx.Node]](), dict[fx.Node, float]()
+        for node in filter(self.plan.passes.__contains__, self.plan.graph.nodes):
+            terms = nodes.arguments(node)
+            joins = terms["activation"] == "none" and all(
+                terms[name] is None for name in ("scale", "shift", "residual")
+            )
+            if not joins or not all(each in scale_of for each in (node, *terms["inputs"])):
+                continue
+            owners = [scale_of[each] for each in (node, *terms["inputs"])]
+            group = {member for owner in owners for member in groups.get(owner, {owner})}
+            lows, highs = zip(*(self._range(member).ends for member in group), strict=True)
+            shared = covering(min(lows), max(highs))
+            if shared.scale <= WIDEST_SHARED_RANGE * min(finest.setdefault(m, self._range(m).scale) for m in group):
+                groups |= dict.fromkeys(group, group)
+                self.ranges |= {member: dataclasses.replace(shared) for member in group}
+
+    def _smoothing(self, source: fx.Node) -> weights.Smoothing | None:
+        """For floats that are rounded for linear layers alone, where that takes a pass anyway."""
+        readers = [user for user in source.users if user in self.plan.layers or user in self.plan.passes]
+        layers = [self.plan.layers[user] for user in readers if user.meta.get("linear") and user in self.plan.layers]
+        if not self.is_calibrated or source in self.plan.scale_of or not layers or len(layers) < len(readers):
+            return None
+        is_added = any(layer.residual is source and self.plan.adds_bytes(layer.node, True) for layer in layers)
+        layers = [layer for layer in layers if layer.source is source]
+        if is_added or not layers or not nodes.has_sure_rank(source) or len(nodes.shape(source)) not in (2, 3, 4):
+            return None
+        channels = self.summary_of(source).channels
+        return weights.smoothing(torch.zeros(3, layers[0].weight.size(1)) if channels is None else channels, layers)
+
+    def _weights(self, node: fx.Node) -> weights.Int8Weights:
+        layer = self.plan.layers[node]
+        if isinstance(self.plan, TrainedPlan) and (recovered := weights.recovered(layer)) is not None:
+            return recovered
+        channels = self.summary_of(layer.source).channels
+        fits = channels is not None and channels.size(1) == layer.groups * layer.weight.size(1)
+        return weights.rounded(layer, channels[2] if fits else None, self.smoothing(layer.source))  # type: ignore[index]
 
     def _add(self, like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.result.call_function(target.default, *nodes.named_arguments(target.default, args, kwargs))
+        node = self.result.call_function(target, *nodes.named_arguments(target, args, kwargs))
         node.meta = dict(like.meta)
         return node
 
     def _convert(self, node: fx.Node, source: fx.Node, name: str, **arguments: Any) -> fx.Node:
-        unused = dict.fromkeys(["scale", "shift", "residual"])
-        made = self._add(node, ops.fused_elementwise, [source], **{"ranges": None, **unused, **arguments})
-        made.meta = {"layer": node.meta.get("layer"), "fused": (name,)}
+        unused = dict.fromkeys(["ranges", "scale", "shift", "residual"])
+        made = self._add(node, ops.fused_elementwise.default, [source], **(unused | arguments))
+        dtype = torch.float32 if arguments.get("output_range") is None else torch.uint8
+        known = {key: node.meta[key] for key in ("layer", "shape", "unsure_rank") if key in node.meta}
+        made.meta = {**known, "fused": (name,), "dtype": dtype}
         return made
 
     def _as_bytes(self, node: fx.Node) -> fx.Node:
         if node not in self.bytes:
-            self.bytes[node] = self._convert(node, self.floats[node], "quantize", output_range=self._range(node).range)
+            smoothed = self.smoothing(node)
+            terms = {} if smoothed is None else {"scale": smoothed.scale, "shift": smoothed.shift}
+            self.bytes[node] = self._convert(
+                node, self.floats[node], "quantize", output_range=self._range(node).range, **terms
+            )
         return self.bytes[node]
 
     def _as_floats(self, node: fx.Node) -> fx.Node:
@@ -138,61 +138,74 @@ class Int8Rewriter:
             self.floats[node] = self._convert(node, self.bytes[node], "dequantize", ranges=[self._range(node).range])
         return self.floats[node]
 
-    def _output(self, node: fx.Node) -> dict[str, Any]:
-        activation = {name: node.kwargs[name] for name in ACTIVATION_ARGUMENTS}
-        return {"output_range": self._range(node).range if node in self.plan.scale_of else None, **activation}
+    def _output(self, node: fx.Node, *activation: Any) -> dict[str, Any]:
+        name, low, high = activation or (node.kwargs[each] for each in ACTIVATION_ARGUMENTS)
+        output_range = self._range(node).range if node in self.plan.scale_of else None
+        name = COARSE.get(name, name) if self.is_calibrated and output_range is not None else name
+        return {"output_range": output_range, "activation": name, "low": low, "high": high}
 
-    def _int8_weights(self, node: fx.Node) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The bytes, their scales, what they stand for, and a bias that cancels the mean effect of their rounding."""
-        values: Any = node.kwargs
-        weight, groups = values["weight"], values.get("groups", 1)
-        quantized, scale = quantize_weights(weight)
-        rounded = quantized * scale.view(-1, *[1] * (weight.dim() - 1))
-        lost = (weight - rounded).reshape(groups, len(weight) // groups, weight.size(1), -1).sum(3)
-        means = self.calibrator.statistics[values["input"]].channel_means + torch.zeros(groups * weight.size(1))
-        bias = (lost * means.view(groups, 1, -1)).sum(2).flatten()
-        return quantized, scale, rounded, bias if values["bias"] is None else bias + values["bias"]
-
-    def _layer(self, node: fx.Node) -> fx.Node:
-        values: Any = node.kwargs
-        source, residual = self._range(values["input"]), values["residual"]
-        weight, scale, _, bias = self._int8_weights(node)
-        operands = (self._as_bytes(values["input"]), source.range, weight, scale, bias)
-        output = self._output(node)
+    def _layer(self, layer: Layer) -> fx.Node:
+        node, held = layer.node, self.weights(layer.node)
+        source, source_range = self._as_bytes(layer.source), self._range(layer.source).range
+        if nodes.packet(node) not in (ops.fused_conv2d, ops.fused_linear):
+            return self._step(layer, source, source_range)
+        operands = [source, source_range, held.integers, held.scale, held.bias]
+        target, output = ops.quantized_linear.default, self._output(node)
         if nodes.packet(node) is ops.fused_conv2d:
-            if residual is not None:
-                output |= {"residual": self._as_bytes(residual), "residual_range": self._range(residual).range}
-            window = (values[name] for name in ("stride", "padding", "dilation", "groups"))
-            return self._add(node, ops.quantized_conv2d, *operands, *window, **output)
-        if residual is None:
-            return self._add(node, ops.quantized_linear, *operands, **output)
-        product = self._add(node, ops.quantized_linear, *operands, None)
-        total = self.result.call_function(
-            aten.add.Tensor, *nodes.named_arguments(aten.add.Tensor, (product, self._as_floats(residual)), {})
-        )
-        total.meta = {"dtype": torch.float32, "sure_dtype": True, "shape": nodes.shape(node)}
+            target = ops.quantized_conv2d.default
+            operands += [node.kwargs[name] for name in ("stride", "padding", "dilation", "groups")]
+        if self.plan.adds_bytes(node, node in self.plan.scale_of):
+            output |= {"residual": self._as_bytes(layer.residual), "residual_range": self._range(layer.residual).range}
+        elif layer.residual is not None:
+            return self._added_in_float(layer, self._add(node, target, *operands, None), output)
+        return self._add(node, target, *operands, **output)
+
+    def _added_in_float(self, layer: Layer, product: fx.Node, output: dict[str, Any]) -> fx.Node:
+        total = self._add(layer.node, aten.add.Tensor, product, self._as_floats(layer.residual))
+        total.meta |= {"sure_dtype": True, "multiply_adds": 0, "fused": ()}
+        total.meta.pop("error", None)
         if output["output_range"] is None and output["activation"] == "none":
             return total
-        return self._convert(node, total, "activation", **output)
+        return self._convert(layer.node, total, "activation", **output)
+
+    def _step(self, layer: Layer, source: fx.Node, source_range: Tensor) -> fx.Node:
+        kind, fields = steps.step_of(layer.node)  # type: ignore[misc]
+        held, output = self.weights(layer.node), self._output(layer.node, *fields.get("activation", ("none", 0, 0)))
+        window = ("stride", "padding", *(["extra"] if layer.is_transposed else ["dilation", "groups"]))
+        made = self._add(
+            layer.node,
+            steps.engine_step,
+            **{"inputs": [source], "ranges": source_range, "weight": layer.stored(held.integers)},
+            **{"scale": held.scale, "bias": held.bias, "output_range": output.pop("output_range")},
+            **{name: fields[name] for name in window},
+            activation=list(output.values()),
+            kind=f"int8_{kind}",
+        )
+        made.meta["label"] = f"quantized_{kind}"
+        return made
 
     def _pass(self, node: fx.Node) -> fx.Node:
-        values: Any = node.kwargs
+        values, scale_of = nodes.arguments(node), self.plan.scale_of
         residual = values["residual"]
-        quantized = [source for source in values["inputs"] if source in self.plan.scale_of] + (
-            [] if residual is None else [residual]
-        )
+        quantized = [source for source in values["inputs"] if source in scale_of] + nodes.among(residual)
         return self._add(
             node,
-            ops.fused_elementwise,
-            [
-                self.bytes[source] if source in self.plan.scale_of else self.floats[source]
-                for source in values["inputs"]
-            ],
+            ops.fused_elementwise.default,
+            [self.bytes[source] if source in scale_of else self.floats[source] for source in values["inputs"]],
             [self._range(source).range for source in quantized] or None,
             *fx.map_arg((values["scale"], values["shift"]), self._as_floats),
             None if residual is None else self._as_bytes(residual),
             **self._output(node),
         )
+
+    def _fake_quantizer(self, node: fx.Node) -> fx.Node:
+        source, wanted = nodes.first_input(node), self._range(node).range
+        if self.plan.scale_of.get(source) is node:
+            return self.bytes[source]
+        if source in self.plan.scale_of:
+            ranges = [self._range(source).range]
+            return self._convert(node, self.bytes[source], "requantize", ranges=ranges, output_range=wanted)
+        return self._convert(node, self.floats[source], "quantize", output_range=wanted)
 
     def _reader_of_bytes(self, node: fx.Node) -> fx.Node:
         source = nodes.first_input(node)
@@ -202,14 +215,3 @@ class Int8Rewriter:
         if "input_range" in made.kwargs:
             nodes.update(made, input_range=self._range(source).range)
         return made
-
-    def _measure_error(self, node: fx.Node, values: dict[fx.Node, Any]) -> None:
-        """The error that this layer alone adds: its input, weights and output are rounded, and nothing before it is."""
-        if node not in self.plan.layers:
-            return
-        _, _, weight, bias = self._int8_weights(node)
-        rounded = {operand: self._range(operand).rounded(values[operand]) for operand in self.plan.operands(node)}
-        arguments: Any = fx.map_arg(node.kwargs, lambda source: rounded.get(source, values[source]))
-        output = node.target(**{**arguments, "weight": weight, "bias": bias})  # type: ignore[operator]
-        output = self._range(node).rounded(output) if node in self.plan.scale_of else output
-        node.meta["error"] = float((output - values[node]).norm() / values[node].norm().clamp(min=1e-30))

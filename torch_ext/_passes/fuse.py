@@ -26,7 +26,7 @@ PADS = (aten.pad.default, aten.constant_pad_nd.default)
 KEEP_LAYOUT = (
     *(aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.adaptive_avg_pool2d),
     *(aten.pad, aten.constant_pad_nd, aten.group_norm, aten.prelu, aten.slice, aten.chunk, aten.split),
-    *(aten.split_with_sizes, aten.cat, aten.pixel_shuffle, aten.batch_norm),
+    *(aten.split_with_sizes, aten.cat, aten.pixel_shuffle, aten.batch_norm, aten.fake_quantize_per_tensor_affine),
     *(activation.overloadpacket for activation in ACTIVATIONS),
 )
 NO_NEIGHBOUR = "there is no layer beside it that it can join"

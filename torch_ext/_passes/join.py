@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from torch_ext._library import ops
-from torch_ext._passes import attention, epilogues, heads, nodes, norms, recurrent, resize, views, volumes
-from torch_ext._passes.steps import channel_dim
+from torch_ext._passes import attention, epilogues, gathers, heads, nodes, norms, recurrent, resize, views, volumes
+from torch_ext._passes.steps import add_step, channel_dim
 
 aten = torch.ops.aten
 SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
@@ -34,8 +34,10 @@ def _concatenated(node: Any) -> list[Any]:
     """The inputs of a pass that does nothing but join them."""
     if nodes.packet(node) is not ops.fused_elementwise or node.kwargs["activation"] != "none":
         return []
-    terms = ("ranges", "scale", "shift", "residual", "output_range")
-    return list(node.kwargs["inputs"]) if all(node.kwargs[term] is None for term in terms) else []
+    values = node.kwargs
+    is_uniform = len(values["ranges"] or ()) == (0 if values["output_range"] is None else len(values["inputs"]))
+    is_plain = all(values[term] is None for term in ("scale", "shift", "residual"))
+    return list(values["inputs"]) if is_uniform and is_plain else []
 
 
 def _shuffle(node: fx.Node) -> fx.Node | None:
@@ -51,7 +53,13 @@ def _shuffle(node: fx.Node) -> fx.Node | None:
     batch, *others = nodes.shape(halves[0])
     if nodes.shape(grouped) != (batch, 2, *others):
         return None
-    shuffled = nodes.add(node, ops.interleave_channels.default, *halves)
+    if cat.kwargs["ranges"]:  # the engine drops a pass between equal ranges
+        output = {"output_range": cat.kwargs["output_range"]}
+        pairs = zip(halves, cat.kwargs["ranges"], strict=True)
+        parts = [add_step(node, "pass", [half], nodes.shape(half), ranges=own, **output) for half, own in pairs]
+        shuffled = add_step(node, "interleave", parts)
+    else:
+        shuffled = nodes.add(node, ops.interleave_channels.default, *halves)
     for reader in list(cat.users):  # they would keep the concatenation alive
         if nodes.packet(reader) is aten.sym_size and reader.kwargs["dim"] in (0, 2, 3):
             reader.replace_input_with(cat, halves[0])
@@ -123,11 +131,7 @@ RULES: list[dict[Any, nodes.Rule]] = [
     norms.PATTERNS,
     recurrent.RULES,
     # One walk, since what each does depends on how its input has come to lie.
-    volumes.RULES
-    | norms.RULES
-    | resize.RULES
-    | epilogues.RULES
-    | dict.fromkeys([aten.permute.default, aten.unsqueeze.default], views.cancel_views),
+    volumes.RULES | norms.RULES | resize.RULES | epilogues.RULES | gathers.RULES,
 ]
 
 

@@ -29,6 +29,7 @@ def _lower_linear(node: fx.Node) -> fx.Node:
     require(_has_constant_weights(node), "its weight is computed in each call")
     require(weight.dim() == 2 and weight.layout == torch.strided, "its weight is no dense matrix")
     require(bias is None or bias.shape == weight.shape[:1], "its bias is broadcast")
+    node.meta["linear"] = True
     if len(nodes.shape(node)) != 4 or not nodes.has_sure_rank(node):
         return nodes.add(node, ops.fused_linear.default, source, weight, bias, None)
     image, filters = views.permuted(node, source, views.TO_FIRST), weight[:, :, None, None]

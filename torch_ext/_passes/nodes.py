@@ -10,6 +10,7 @@
   "memory"          what `aliases.note_memory` saw when PyTorch ran the node
   "multiply_adds"   in its products, and "elements" in its result, at the captured sizes
   "int16"           its products may be rounded to that
+  "linear"          it was a linear layer, though it may run as a 1x1 convolution
   "pinned"          no pass may change, move or look through the node
   "left"            why a pass left the node to PyTorch
 """
@@ -217,7 +218,7 @@ def replace(node: fx.Node, value: Any) -> None:
 
 def copy_of(graph: fx.Graph) -> fx.Graph:
     result = fx.Graph()
-    result.output(result.graph_copy(graph, {}))
+    result.output(result.graph_copy(graph, {})).meta = dict(graph.output_node().meta)
     return result
 
 

@@ -6,6 +6,7 @@ from torch import fx
 
 from torch_ext._passes.certainty import note_dtypes, note_ranks
 from torch_ext._passes.constants import fold_constants
+from torch_ext._passes.fake_quantization import join_quantizers
 from torch_ext._passes.fuse import fuse, respell
 from torch_ext._passes.isolate import isolate
 from torch_ext._passes.lower import lower_layers
@@ -20,6 +21,7 @@ PASSES: list[Callable[[fx.Graph], None]] = [
     undo_writes,
     isolate,
     fold_constants,
+    join_quantizers,
     lower_windows,
     simplify,
     lower_layers,

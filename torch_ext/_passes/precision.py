@@ -1,11 +1,20 @@
 """Marks the nodes whose products the engine may round to int16. The late passes hand the mark on."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from torch import fx
 
 PRECISIONS = ("float32", "int16")
 ROUNDABLE_STEPS = ("conv", "linear", "transposed_conv", "attention")
+
+
+class Quantizer(Protocol):
+    def finish(self, graph: fx.Graph) -> tuple[fx.Graph, Callable[..., Any] | None]:
+        """The graph to run after the passes and, while it calibrates, a function that runs it."""
+
+
+Precision = str | Quantizer
 
 
 def check_precision(action: str, precision: Any) -> None:

@@ -31,7 +31,10 @@ def _scaled_size(node: fx.Node, source: fx.Node, dim: int, factor: float) -> fx.
 def _resize(node: fx.Node) -> fx.Node:
     values: Any = node.kwargs
     source, size, factors, mode = values["input"], values["output_size"], values["scale_factors"], MODES[node.target]
-    steps.require_float(source)
+    # Only the engine takes bytes, and only those of a quantized layer.
+    is_quantized = nodes.dtype(source) == torch.uint8 and source.meta.get("quantized")
+    if not is_quantized:
+        steps.require_float(source)
     require(not nodes.among(factors), "its factor depends on a size")
     corners = values.get("align_corners", False)
     is_fixed = not nodes.among(size) and all((factor * FACTOR_UNIT) % 1 == 0 for factor in factors or ())
@@ -46,6 +49,7 @@ def _resize(node: fx.Node) -> fx.Node:
             sizes = (*nodes.shape(node)[:2], 1, nodes.shape(node)[2])
             image = steps.add_step(node, "resize", [nodes.first_input(source)], sizes, **fields)
             return nodes.add(node, aten.squeeze.dim, image, 2)
+    require(not is_quantized, "its size is not fixed, or its input comes from no layer of ours")
     size = size or [_scaled_size(node, source, dim, factor) for dim, factor in enumerate(factors, 2)]
     if is_returned:
         source = steps.add_helper(node, aten.contiguous.default, source, sizes=nodes.shape(source))

@@ -9,16 +9,37 @@ from torch import Tensor, fx
 from torch_ext._library import ops
 from torch_ext._passes import nodes
 from torch_ext._passes.certainty import has_sure_dtype
+from torch_ext._runtime.format import FORMAT_VERSION
 
 aten = torch.ops.aten
 Step = tuple[str, dict[str, Any]]  # its kind, and its fields: numbers, nodes for values, and tensors for weights
+HEADER = f"torch_ext program {FORMAT_VERSION}"
 VALUES = ("inputs", "residual", "gate", "mask")
 VIEWS = ("slice", "flatten", "unflatten")
 
 
 def engine_step(**fields: Any) -> Tensor:
     """The target of a node that no single operator stands for. Its arguments are a step's fields, and its `kind`."""
-    raise NotImplementedError("only a program can run this")
+    lists = _as_lists(fields)
+    (kind,), weights = lists.pop("kind"), dict[Tensor, int]()
+    inputs = [value for name in VALUES for value in lists.get(name, ())]
+    line = spelt((kind, lists), {value: index for index, value in enumerate(inputs)}, weights)
+    text = [HEADER, *["input"] * len(inputs), line, f"output inputs={len(inputs)} planar=0"]
+    return ops.run_program.default("\n".join(text), inputs, list(weights) or None)[0]
+
+
+def spelt(step: Step, values: dict[Any, int], weights: dict[Tensor, int]) -> str:
+    """One line of a program. Its weights join `weights`."""
+
+    def number(field: str, item: Any) -> str:
+        if field in VALUES:
+            return str(values[item])
+        if isinstance(item, Tensor):
+            return str(weights.setdefault(item, len(weights)))
+        return str(int(item) if isinstance(item, bool) else item)
+
+    kind, fields = step
+    return " ".join([kind, *(f"{name}={','.join(number(name, x) for x in items)}" for name, items in fields.items())])
 
 
 engine_step.namespace = "torch_ext"  # type: ignore[attr-defined]

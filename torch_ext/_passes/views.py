@@ -33,6 +33,11 @@ def permuted(like: fx.Node, source: fx.Node, order: list[int]) -> fx.Node:
     return nodes.add(like, aten.permute.default, source, order, sizes=[nodes.shape(source)[dim] for dim in order])
 
 
+def behind_permute(node: Any) -> Any:
+    """The image of which this is the channels-last view, if it is one."""
+    return nodes.first_input(node) if _is_permute(node, TO_LAST) else None
+
+
 def as_image(like: fx.Node, source: fx.Node) -> fx.Node:
     if is_unit_height(source, aten.squeeze.dim):
         return nodes.first_input(source)

@@ -18,7 +18,7 @@ from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.process import for_inference
 from torch_ext._packing import forget_packings
 from torch_ext._passes.pipeline import run_passes
-from torch_ext._passes.precision import set_precision
+from torch_ext._passes.precision import Precision, set_precision
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.layouts import storages
 from torch_ext._runtime.modules import function_from
@@ -44,7 +44,7 @@ class _Build:
 class CompiledGraph:
     """Modules of one class may share a graph, each with its own parameters. Results carry no gradient."""
 
-    def __init__(self, module: fx.GraphModule, traced: Traced, precision: str) -> None:
+    def __init__(self, module: fx.GraphModule, traced: Traced, precision: Precision) -> None:
         self._module, self._traced, self._precision = module, traced, precision
         count = len(traced.graph.find_nodes(op="placeholder"))
         self._variables = [index for index in range(count) if index not in traced.weights]
@@ -69,9 +69,13 @@ class CompiledGraph:
         with for_inference():
             graph = self._traced.bound(dict(zip(self._traced.weights, weights, strict=True)))
             run_passes(graph)
-            set_precision(graph, self._precision)
+            if isinstance(self._precision, str):
+                set_precision(graph, self._precision)
+                function = None
+            else:
+                graph, function = self._precision.finish(graph)
             emitter = Emitter(graph, [f"input_{index}" for index in self._variables])
-            function = function_from(emitter.function())
+            function = function or function_from(emitter.function())
         given = storages(weights)
         buffers = [each if storages(each) <= given else interned(each) for each in emitter.buffers.values()]
         # The packed form of a weight that is used as it is would outlive a change that only the watch can see.

@@ -14,6 +14,7 @@ from torch_ext._passes import nodes
 from torch_ext._passes.activations import ARITHMETIC
 from torch_ext._passes.isolate import own, owners_that_copy
 from torch_ext._passes.join import joined
+from torch_ext._passes.steps import engine_step
 from torch_ext._runtime.interface import Slot
 from torch_ext._runtime.modules import without_overloads
 from torch_ext._runtime.stretches import with_programs
@@ -124,6 +125,8 @@ class Emitter:
             parts, kwargs = _guarded_from_torchscript(node, args, parts, kwargs)
         if node.target in TEMPLATES:
             return TEMPLATES[node.target].format(*(f"({part})" if part.startswith("-") else part for part in parts))
+        if node.target is engine_step:  # only while buffers get their names
+            return ", ".join(self._value(value, f"{prefix}_{name}") for name, value in kwargs.items())
         if nodes.packet(node) is None:
             raise NotCapturable(f"forward calls {getattr(node.target, '__name__', node.target)} on a size")
         # To TorchScript a dtype is an integer, so only its name keeps it from being taken for a size.

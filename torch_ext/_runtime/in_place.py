@@ -5,10 +5,11 @@ called has Dynamo make one graph of its module. Where that fails, the module's o
 accelerators of its children, as a method such as `forward_features` does. No graph is ever broken and resumed.
 """
 
+import contextlib
 import itertools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from torch_ext._capture.process import compile_lock, quietly
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import report
 from torch_ext._passes.join import joined
+from torch_ext._passes.precision import Precision
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
 from torch_ext._runtime.gradient import Recipe, Recomputed, why_not_repeatable
 from torch_ext._runtime.ledger import GraphRecord, Ledger
@@ -236,12 +238,25 @@ def adopt(module: nn.Module, name: str, ledger: Ledger) -> bool:
     return holds_layers
 
 
-def accelerate(model: nn.Module, precision: str) -> None:
+def accelerate(model: nn.Module, precision: Precision) -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
     own = vars(model).get(ACCELERATOR)
-    if own is None or own.name or own.ledger.precision != precision:
+    if own is None or own.name or not isinstance(precision, str) or own.ledger.precision != precision:
         adopt(model, "", Ledger(precision))
+
+
+@contextlib.contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    before = vars(model).get(ACCELERATOR)
+    try:
+        yield
+    except BaseException:
+        if vars(model).get(ACCELERATOR) is not before:
+            release(model)
+            if before is not None:
+                adopt(model, before.name, before.ledger)
+        raise
 
 
 def release(model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from torch_ext._passes.precision import Precision
 from torch_ext._passes.report import Work
 
 
@@ -19,7 +20,7 @@ class GraphRecord:
 
 
 class Ledger:
-    def __init__(self, precision: str = "float32") -> None:
+    def __init__(self, precision: Precision = "float32") -> None:
         self.precision = precision
         self.modules: weakref.WeakSet[Module] = weakref.WeakSet()  # those that have since left the model too
         self.graphs: list[GraphRecord] = []
@@ -57,4 +58,5 @@ class Ledger:
 
     def details(self) -> str:
         notes = [f"{name or 'The model'} stays in Python: {cause}." for name, cause in self.in_python.items()]
-        return "\n".join([*notes, *(line for graph in self.graphs for line in graph.lines)])
+        lines = [line for graph in self.graphs for line in graph.lines]
+        return "\n".join([*notes, *lines, *getattr(self.precision, "notes", ())])

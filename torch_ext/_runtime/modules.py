@@ -23,6 +23,7 @@ from torch_ext._runtime.migration import rename_version_1
 from torch_ext._runtime.whole import WholeModel
 
 MOST_CAUSES = 4  # that a part remembers, since each names a size
+PRECISIONS = "precisions"  # the buffer in which a quantized module records them
 
 
 class OptimizedModule(KeepsPackedWeights, WholeModel):
@@ -31,6 +32,7 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
     _sources: tuple[str, str]  # of `forward`, and of `_function`
     _function: Any
     _literals = frozenset[str]()  # the buffers that the architecture alone decides
+    _blueprint: Any = None  # of a quantized module
     _version = FORMAT_VERSION  # a state_dict records it
 
     @classmethod
@@ -53,13 +55,31 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         check_version(metadata.get("version", 1), "state_dict")
+        if PRECISIONS in self._buffers:
+            self._take_precisions(state, prefix)
         fits = {key.removeprefix(prefix) for key in state if key.startswith(prefix)} == self._buffers.keys()
         if not fits and metadata.get("version", 1) == 1:
             fits = rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
         older = None if fits or self._original is None else self._original.with_a_fixed_batch()
         if older is not None and rename_version_1(state, prefix, older._buffers, older._literals):
-            self.__class__, self._buffers, self._literals = type(older), older._buffers, older._literals
+            self._become(older)
         super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
+
+    def _become(self, other: "OptimizedModule") -> None:
+        self.__class__, self._buffers, self._literals = type(other), other._buffers, other._literals
+
+    def _take_precisions(self, state: Any, prefix: str) -> None:
+        given = state.get(prefix + PRECISIONS)
+        if given is not None and torch.equal(given, self.get_buffer(PRECISIONS)):
+            return
+        if self._blueprint is not None and (fitted := self._blueprint.fitted(state, prefix)) is not None:
+            self._become(fitted)
+            vars(self)["_refitted"] = True
+        elif given is not None:
+            raise RuntimeError(
+                "torch_ext: this state_dict holds layers of other precisions. Load it, whole, into a fresh result of "
+                "quantize for the same model and keep_float."
+            )
 
     def _run(self, *inputs: Any) -> Any:
         function = self._function

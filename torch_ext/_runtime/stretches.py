@@ -11,8 +11,7 @@ from torch_ext._passes import nodes
 from torch_ext._passes.certainty import has_sure_dtype
 from torch_ext._passes.isolate import is_contiguous
 from torch_ext._passes.precision import ROUNDABLE_STEPS
-from torch_ext._passes.steps import VALUES, VIEWS, Step, engine_step, step_of
-from torch_ext._runtime.format import FORMAT_VERSION
+from torch_ext._passes.steps import HEADER, VALUES, VIEWS, Step, engine_step, spelt, step_of
 
 Stretch = dict[fx.Node, Step]
 
@@ -48,20 +47,11 @@ def _wants_planes(value: fx.Node, stretch: Stretch) -> bool:
 def _program(stretch: Stretch, inputs: list[Any], outputs: list[fx.Node]) -> tuple[str, list[Tensor]]:
     values = {node: index for index, node in enumerate([*inputs, *stretch])}
     weights: dict[Tensor, int] = {}
-
-    def spelt(field: str, item: Any) -> str:
-        if field in VALUES:
-            return str(values[item])
-        if isinstance(item, Tensor):
-            return str(weights.setdefault(item, len(weights)))
-        return str(int(item) if isinstance(item, bool) else item)
-
-    lines = [f"torch_ext program {FORMAT_VERSION}", *["input"] * len(inputs)]
+    lines = [HEADER, *["input"] * len(inputs)]
     for node, (kind, fields) in stretch.items():
         name = re.sub(r"[^\w.]", "_", node.meta.get("layer") or "", flags=re.ASCII)
-        words = [f"{field}={','.join(spelt(field, item) for item in items)}" for field, items in fields.items()]
-        words += ["int16=1"] if kind in ROUNDABLE_STEPS and node.meta.get("int16") else []
-        lines.append(" ".join([kind, *([f"name={name}"] if name else []), *words]))
+        rounds = {"int16": [1]} if kind in ROUNDABLE_STEPS and node.meta.get("int16") else {}
+        lines.append(spelt((kind, ({"name": [name]} if name else {}) | fields | rounds), values, weights))
     lines += [f"output inputs={values[node]} planar={int(_wants_planes(node, stretch))}" for node in outputs]
     return "\n".join(lines), list(weights)
 

@@ -37,8 +37,8 @@ _folded: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionar
 
 def interned(folded: Tensor) -> Tensor:
     """An equal tensor that another graph holds, or else this one. A model's graphs thus share their packed weights."""
-    if folded.dtype != torch.float32 or folded.layout != torch.strided or folded.dim() < 2:
+    if folded.dtype not in (torch.float32, torch.int8) or folded.layout != torch.strided or folded.dim() < 2:
         return folded
-    bits = folded.view(torch.int32)
-    known = _folded.setdefault((folded.shape, folded.stride(), int(bits.sum(dtype=torch.int32))), folded)
-    return known if known is folded or torch.equal(known.view(torch.int32), bits) else folded
+    bits = folded.view(torch.int32) if folded.dtype == torch.float32 else folded
+    known = _folded.setdefault((folded.dtype, folded.shape, folded.stride(), int(bits.sum(dtype=torch.int32))), folded)
+    return known if known is folded or torch.equal(known.view(bits.dtype), bits) else folded

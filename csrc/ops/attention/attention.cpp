@@ -163,8 +163,10 @@ class Task {
       float* const terms = &mask_[row * block_];
       const float if_true = p_.spelt_out ? -INFINITY : 0;
       const float if_false = p_.spelt_out ? 0 : -INFINITY;
-      const int64_t step = strides.column;
-      for (int64_t key = 0; key < keys.size(); ++key) terms[key] = flags[key * step] != 0 ? if_true : if_false;
+      const auto convert = [&](auto step) {
+        for (int64_t key = 0; key < keys.size(); ++key) terms[key] = flags[key * step] != 0 ? if_true : if_false;
+      };
+      strides.column == 1 ? convert(std::integral_constant<int64_t, 1>{}) : convert(strides.column);
     }
     return {mask_.data(), count == 1 ? 0 : block_, 1};
   }

@@ -22,16 +22,19 @@ Prepared prepare_planar(const Context& context, const ConvProblem<F>& problem);
 template <class F>
 Prepared prepare_winograd(const Context& context, const ConvProblem<F>& problem, int tile);
 
-// A float32 convolution, and the target that it runs on.
+// A convolution, and the target that it runs on.
+template <class F>
 struct Targeted {
   Context context;
-  ConvProblem<Float32> problem;
+  ConvProblem<F> problem;
 };
 
 // A direct layer, a depthwise one and, if there is one, a 1x1 one. Null where they had better run apart.
-Prepared prepare_bottleneck(const Targeted& expand, const Targeted& depthwise, const Targeted* project);
+template <class F>
+Prepared prepare_bottleneck(const Targeted<F>& expand, const Targeted<F>& depthwise, const Targeted<F>* project);
 
-// `pointwise` is a 1x1 layer that reads the result of the pass.
-Prepared prepare_staged(const Elementwise& pass, const Targeted& pointwise);
+// `pointwise` is a 1x1 layer that reads the result of the pass. Null unless its outputs are evenly spaced.
+template <class F>
+Prepared prepare_staged(const Elementwise& pass, const Targeted<F>& pointwise);
 
 }  // namespace torch_ext

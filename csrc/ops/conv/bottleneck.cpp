@@ -21,25 +21,27 @@ constexpr double kWeightsShare = 0.5;       // of L2, for the weights that every
 bool is_cut_by_channels(const Extents& image) { return image[kBatch] == 1 && volume(image) <= kStepPixels; }
 
 // A direct layer whose input or output is scratch.
+template <class F>
 struct Part {
-  explicit Part(const Targeted& given)
+  explicit Part(const Targeted<F>& given)
       : context(given.context), problem(given.problem), direct(context, problem), weights(direct.weights(false)) {}
 
   const Context context;
-  const ConvProblem<Float32> problem;
-  const Direct<Float32> direct;
-  const Direct<Float32>::Weights weights;
+  const ConvProblem<F> problem;
+  const Direct<F> direct;
+  const typename Direct<F>::Weights weights;
 };
 
+template <class F>
 class Bottleneck final : public Layer {
  public:
-  Bottleneck(const Targeted& expand, const Targeted& depthwise, const Targeted* project)
+  Bottleneck(const Targeted<F>& expand, const Targeted<F>& depthwise, const Targeted<F>* project)
       : second_(depthwise),
-        lanes_(second_.context.products<Float32>().lanes),
+        lanes_(second_.context.template products<F>().lanes),
         expand_({second_.context, expand.problem}),  // both must cut the channels at the same vectors
         depthwise_(second_.context, second_.problem) {
     if (project != nullptr) {
-      Targeted on_scratch = *project;
+      Targeted<F> on_scratch = *project;
       on_scratch.problem.input.layout = rows_of_scratch(project->problem.shape.axes[kWidth].input, {0, channels()});
       project_.emplace(on_scratch);
     }
@@ -75,15 +77,15 @@ class Bottleneck final : public Layer {
     const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
     const Range channels = expand_.direct.panels().outputs(slice);
     const Layout layout = rows_of_scratch(across.input, channels);
-    const Scratch<float> ring(capacity * layout.strides[kHeight]);
+    const Scratch<typename F::Input> ring(capacity * layout.strides[kHeight]);
     const auto slot = [&](int64_t row) { return (row - rows.begin) % capacity * layout.strides[kHeight]; };
-    const FloatEpilogue<float> to_ring = epilogue_for<Float32>(expand_.problem, {.output = ring.data()});
+    const typename F::Epilogue to_ring = epilogue_for<F>(expand_.problem, {.output = ring.data()});
 
     int64_t made = rows.begin;
     for (int64_t done = outputs.begin; done < outputs.end; done = box[kHeight].end) {
       while (made < rows_read_by(done)) {
         const Box next{box[kBatch], box[kDepth], Range{made, smaller(made + step, rows.end)}, Range{0, across.input}};
-        expand_.direct.compute(next, slice, expand_.weights, source_for<Float32>(expand_.problem, buffers.inputs[0]),
+        expand_.direct.compute(next, slice, expand_.weights, source_for<F>(expand_.problem, buffers.inputs[0]),
                                {to_ring, layout, slot(made) - channels.begin, true});
         made = next[kHeight].end;
       }
@@ -91,7 +93,7 @@ class Bottleneck final : public Layer {
       box[kWidth] = {0, across.output};
       const int64_t last = smaller(outputs.end, done + step + reach);
       while (box[kHeight].end < last && rows_read_by(box[kHeight].end) <= made) ++box[kHeight].end;
-      finish(box, buffers, [&](const Destination<Float32>& to) {
+      finish(box, buffers, [&](const Destination<F>& to) {
         depthwise_.compute(box, channels, depthwise_.windows_of(box), layout.strides[kWidth], to,
                            [&](const Extents& at) { return &ring[slot(at[kHeight])]; });
       });
@@ -109,37 +111,38 @@ class Bottleneck final : public Layer {
   // Has the depthwise layer write the box to the output, or else to scratch, from which the last layer takes it.
   template <class Convolve>
   void finish(const Box& box, const Buffers& buffers, Convolve convolve) const {
-    const ConvProblem<Float32>& last = project_ ? project_->problem : second_.problem;
-    const FloatEpilogue<float> epilogue = epilogue_for<Float32>(last, buffers);
-    const Destination<Float32> output{epilogue, last.output, offset_of(corner_of(box), last.output.strides)};
+    const ConvProblem<F>& last = project_ ? project_->problem : second_.problem;
+    const typename F::Epilogue epilogue = epilogue_for<F>(last, buffers);
+    const Destination<F> output{epilogue, last.output, offset_of(corner_of(box), last.output.strides)};
     if (!project_) return convolve(output);
     const Layout& layout = last.input.layout;
-    const Scratch<float> mixed(box[kHeight].size() * layout.strides[kHeight]);
-    convolve({epilogue_for<Float32>(second_.problem, {.output = mixed.data()}), layout, 0, true});
+    const Scratch<typename F::Input> mixed(box[kHeight].size() * layout.strides[kHeight]);
+    convolve({epilogue_for<F>(second_.problem, {.output = mixed.data()}), layout, 0, true});
     project_->direct.compute(box_of(extents_of(box)), {0, project_->direct.panels().count()}, project_->weights,
-                             source_for<Float32>(last, mixed.data()), output, true);
+                             source_for<F>(last, mixed.data()), output, true);
   }
 
-  const Targeted second_;
+  const Targeted<F> second_;
   const int64_t lanes_;
-  const Part expand_;
-  const Depthwise<Float32> depthwise_;
-  std::optional<Part> project_;
+  const Part<F> expand_;
+  const Depthwise<F> depthwise_;
+  std::optional<Part<F>> project_;
   Blocks blocks_;
 };
 
-bool suits_one_pass(const ConvShape& first, const ConvShape& second, const ConvShape* third, int64_t threads) {
+bool suits_one_pass(const ConvShape& first, const ConvShape& second, const ConvShape* third, int64_t threads,
+                    int64_t element_bytes) {
   const Extents between = first.outputs();
   const Window& down = second.axes[kHeight];
   const int64_t span = smaller((down.taps - 1) * down.dilation + 1, down.input);
-  const int64_t floats_in_rows = share_of_l2(kWindowRowsShare) / int64_t{sizeof(float)};
+  const int64_t elements_in_rows = share_of_l2(kWindowRowsShare) / element_bytes;
   if (first.groups != 1 || first.in_channels == 0 || first.out_channels == 0 || down.stride > span) return false;
-  if (between[kWidth] > kWidestRow || span > floats_in_rows / between[kWidth] / first.out_channels) return false;
+  if (between[kWidth] > kWidestRow || span > elements_in_rows / between[kWidth] / first.out_channels) return false;
   if (between[kBatch] > 1 && between[kHeight] * between[kWidth] < kFewestPixels) return false;
   if (third != nullptr) {
     const int64_t weights = (first.in_channels * first.taps() + third->out_channels) * first.out_channels;
     if (second.axes[kWidth].output > kWidestRow || is_cut_by_channels(between)) return false;
-    if (weights * int64_t{sizeof(float)} > share_of_l2(kWeightsShare)) return false;
+    if (weights * element_bytes > share_of_l2(kWeightsShare)) return false;
   }
   const int64_t cuts = (threads - 1) / between[kBatch];
   return is_cut_by_channels(between) ||
@@ -148,11 +151,17 @@ bool suits_one_pass(const ConvShape& first, const ConvShape& second, const ConvS
 
 }  // namespace
 
-Prepared prepare_bottleneck(const Targeted& expand, const Targeted& depthwise, const Targeted* project) {
+template <class F>
+Prepared prepare_bottleneck(const Targeted<F>& expand, const Targeted<F>& depthwise, const Targeted<F>* project) {
   const ConvShape* third = project != nullptr ? &project->problem.shape : nullptr;
-  if (!suits_one_pass(expand.problem.shape, depthwise.problem.shape, third, depthwise.context.threads.count))
+  if (!suits_one_pass(expand.problem.shape, depthwise.problem.shape, third, depthwise.context.threads.count,
+                      sizeof(typename F::Input)))
     return nullptr;
-  return std::make_unique<Bottleneck>(expand, depthwise, project);
+  return std::make_unique<Bottleneck<F>>(expand, depthwise, project);
 }
+
+template Prepared prepare_bottleneck(const Targeted<Float32>&, const Targeted<Float32>&, const Targeted<Float32>*);
+template Prepared prepare_bottleneck(const Targeted<Pairs>&, const Targeted<Pairs>&, const Targeted<Pairs>*);
+template Prepared prepare_bottleneck(const Targeted<Quads>&, const Targeted<Quads>&, const Targeted<Quads>*);
 
 }  // namespace torch_ext

@@ -28,7 +28,7 @@ Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float
 
 // Sums (x - zx)(w - zw) exactly. The input's padding_pixel holds zx, and the epilogue's offset, if
 // any, an int32 bias. Throws std::invalid_argument if a sum could pass int32.
-Prepared prepare_int8_conv(const Context& context, ConvProblem<Pairs> problem);
+Prepared prepare_int8_conv(const Context& context, const ConvProblem<Pairs>& problem);
 
 // A layer of a quantized model: activation(sum * input scale * weight_scale + bias + residual).
 struct QuantizedConv {
@@ -42,6 +42,12 @@ struct QuantizedConv {
   Activation activation;
 };
 Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer);
+
+// As those for float32 above. The transposed one has one group.
+Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, const QuantizedConv& second,
+                            const QuantizedConv* third);
+Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const QuantizedConv& conv);
+Prepared prepare_quantized_transposed(const Context& context, const QuantizedConv& layer);
 
 // What the packings of those two depend on, beside the weight.
 std::string transposed_use(const ConvShape& shape);

@@ -12,10 +12,6 @@
 
 namespace torch_ext {
 
-inline bool is_pointwise(const Window& w) {
-  return w.taps == 1 && w.stride == 1 && w.padding == 0 && w.input == w.output;
-}
-
 // A 1x1 filter does not care where rows end, so rows that adjoin become one, and boxes can be cut anywhere.
 template <class Problem>
 Problem with_rows_joined(Problem problem) {

@@ -28,7 +28,7 @@ Choice choose(const Context& context, const ConvProblem<F>& problem) {
       request.shape.axes[kBatch] = {};
       request.weights_kept = true;
     }
-    if (problem.int16 && std::ranges::all_of(problem.shape.axes, is_pointwise))  // a linear layer's rows hold the batch
+    if (problem.int16 && is_pointwise(problem.shape))  // a linear layer's rows hold the batch
       request.shape.axes = {Window{}, Window{}, Window{}, Window{kUsualRows, kUsualRows}};
     return plan_convolution(request);
   };
@@ -62,16 +62,17 @@ Prepared prepare_regions(const Context& context, const ConvProblem<Float32>& pro
 }
 
 // Null unless the plan picks this algorithm: a layer must give the same values whether it is fused or not.
-std::optional<Targeted> if_planned(const Context& context, const ConvProblem<Float32>& problem, Algorithm wanted) {
+std::optional<Targeted<Float32>> if_planned(const Context& context, const ConvProblem<Float32>& problem,
+                                            Algorithm wanted) {
   const Choice choice = choose<Float32>(context, problem);
   if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0 || may_be_cut(problem)) return std::nullopt;
-  Targeted planned{choice.context, problem};
+  Targeted<Float32> planned{choice.context, problem};
   planned.problem.int16 = choice.plan.int16;
   return planned;
 }
 
-std::optional<Targeted> if_pointwise(const Context& context, const ConvProblem<Float32>& problem) {
-  if (problem.shape.groups != 1 || !std::ranges::all_of(problem.shape.axes, is_pointwise)) return std::nullopt;
+std::optional<Targeted<Float32>> if_pointwise(const Context& context, const ConvProblem<Float32>& problem) {
+  if (!is_pointwise(problem.shape)) return std::nullopt;
   return if_planned(context, problem, Algorithm::direct);
 }
 
@@ -99,8 +100,7 @@ Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& 
 
 Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const ConvProblem<Float32>& conv) {
   const auto pointwise = if_pointwise(context, conv);
-  const bool is_one_row = conv.output.strides == dense_strides(conv.shape.outputs(), conv.output.strides[kWidth]);
-  return pointwise && is_one_row ? prepare_staged(pass, *pointwise) : nullptr;
+  return pointwise ? prepare_staged(pass, *pointwise) : nullptr;
 }
 
 Prepared prepare_conv_in_runs(const Context& context, const ConvProblem<Float32>& problem) {

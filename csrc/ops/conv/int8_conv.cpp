@@ -2,7 +2,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "ops/conv/conv.h"
+#include "ops/conv/int8_plan.h"
 #include "ops/conv/int8_weights.h"
 #include "ops/conv/packed_weights.h"
 #include "ops/conv/prepare_plan.h"
@@ -15,13 +15,15 @@ constexpr int64_t kLargestWinogradSum = int64_t{1} << 29;
 
 }  // namespace
 
-Prepared prepare_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
+Int8Plan plan_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
   const ConvShape& shape = problem.shape;
   const auto summarize = [&] {
     return std::make_shared<const WeightSummary>(summarize_weights(context, shape, problem.filter, problem.input));
   };
   PackedWeights* kept = problem.filter.kept;
-  const auto held = kept != nullptr ? kept->summary(shape.groups, summarize) : summarize();
+  const auto held = kept != nullptr && shape.in_channels > 0
+                        ? kept->summary({.groups = shape.groups, .part = problem.filter.part}, summarize)
+                        : summarize();
   const WeightSummary& summary = *held;
 
   // Raw sums may wrap around; the compensation wraps them back.
@@ -38,14 +40,21 @@ Prepared prepare_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
 
   const bool winograd_is_exact = summary.largest_magnitude * UINT8_MAX < kLargestWinogradSum;
   const Plan widened = plan_convolution(plan_request<Pairs>(context, problem, winograd_is_exact ? 1 : 0));
-  Prepared layer;
   if (context.target->integer->quads.gemm != nullptr && summary.fits_int8) {
     const Plan packed = plan_convolution(plan_request<Quads>(context, problem, 0));
-    if (packed.cost <= widened.cost) layer = prepare_plan<Quads>(context, problem, packed);
+    if (packed.cost <= widened.cost) return {problem, packed, true, {offsets}};
   }
-  if (!layer) layer = prepare_plan<Pairs>(context, problem, widened);
-  layer->keep_alive(offsets);
+  return {problem, widened, false, {offsets}};
+}
+
+Prepared prepare_int8_plan(const Context& context, const Int8Plan& planned) {
+  Prepared layer = (planned.quads ? prepare_plan<Quads> : prepare_plan<Pairs>)(context, planned.problem, planned.plan);
+  planned.lend_terms(*layer);
   return layer;
+}
+
+Prepared prepare_int8_conv(const Context& context, const ConvProblem<Pairs>& problem) {
+  return prepare_int8_plan(context, plan_int8_conv(context, problem));
 }
 
 }  // namespace torch_ext

@@ -49,8 +49,8 @@ class PackedWeights {
   }
 
   template <class Make>
-  std::shared_ptr<const WeightSummary> summary(int64_t groups, Make make) {
-    return find_or_make(summaries_, groups, make);
+  std::shared_ptr<const WeightSummary> summary(const PackingKey& key, Make make) {
+    return find_or_make(summaries_, key, make);
   }
 
   int64_t bytes() const {
@@ -76,7 +76,7 @@ class PackedWeights {
   static inline std::atomic<int64_t> count_ = 0;
   const int64_t serial_ = count_++;
   std::vector<std::pair<PackingKey, Packing>> packings_;
-  std::vector<std::pair<int64_t, std::shared_ptr<const WeightSummary>>> summaries_;  // by groups
+  std::vector<std::pair<PackingKey, std::shared_ptr<const WeightSummary>>> summaries_;
 };
 
 }  // namespace torch_ext

@@ -4,10 +4,14 @@
 
 namespace torch_ext {
 
-// Float32 convolutions that each make some of one layer's outputs. They take turns, so that a thread's share of the
+// Convolutions that each make some of one layer's outputs. They take turns, so that a thread's share of the
 // tasks holds some of each, and reads one part of the input.
 class Parts final : public Layer {
  public:
+  // Of one element. A residual has the input's type.
+  explicit Parts(int64_t input_bytes = sizeof(float), int64_t output_bytes = sizeof(float))
+      : input_bytes_(input_bytes), output_bytes_(output_bytes) {}
+
   void add(Prepared layer, int64_t first_input, int64_t first_output) {
     most_tasks_ = larger(most_tasks_, layer->tasks);
     threads = larger(threads, layer->threads);
@@ -19,13 +23,13 @@ class Parts final : public Layer {
 
   void run(int64_t task, const Buffers& buffers) const override {
     const auto& [layer, first_input, first_output] = parts_[task % std::ssize(parts_)];
-    const void* input = static_cast<const float*>(buffers.inputs[0]) + first_input;
-    const auto* residual = static_cast<const float*>(buffers.residual);
+    const void* input = static_cast<const char*>(buffers.inputs[0]) + first_input * input_bytes_;
+    const auto* residual = static_cast<const char*>(buffers.residual);
     const Range own = even_part(layer->tasks, most_tasks_, task / std::ssize(parts_));
     if (own.size() == 0) return;
     layer->run(own.begin, {.inputs = &input,
-                           .residual = residual != nullptr ? residual + first_output : nullptr,
-                           .output = static_cast<float*>(buffers.output) + first_output});
+                           .residual = residual != nullptr ? residual + first_output * input_bytes_ : nullptr,
+                           .output = static_cast<char*>(buffers.output) + first_output * output_bytes_});
   }
 
  private:
@@ -34,6 +38,7 @@ class Parts final : public Layer {
     int64_t first_input, first_output;
   };
 
+  const int64_t input_bytes_, output_bytes_;
   std::vector<Part> parts_;
   int64_t most_tasks_ = 1;
 };

@@ -1,6 +1,7 @@
 // Chooses an algorithm. The choice is a pure function of the request: never of the threads or the layout.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "ops/context.h"
@@ -35,6 +36,14 @@ struct PlanRequest {
 inline int64_t taps_per_run(const ConvShape& shape) {
   const Window& across = shape.axes[kWidth];
   return shape.groups == 1 && across.dilation == 1 && across.stride <= across.taps ? across.taps : 1;
+}
+
+inline bool is_pointwise(const Window& w) {
+  return w.taps == 1 && w.stride == 1 && w.padding == 0 && w.input == w.output;
+}
+
+inline bool is_pointwise(const ConvShape& shape) {
+  return shape.groups == 1 && std::ranges::all_of(shape.axes, [](const Window& w) { return is_pointwise(w); });
 }
 
 Plan plan_convolution(const PlanRequest& request);

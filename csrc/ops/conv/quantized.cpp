@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "ops/conv/conv.h"
+#include "ops/conv/algorithms.h"
+#include "ops/conv/int8_plan.h"
 
 namespace torch_ext {
 namespace {
@@ -18,9 +19,7 @@ std::vector<float> scaled(const float* values, int64_t count, float factor) {
   return result;
 }
 
-}  // namespace
-
-Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer) {
+Int8Plan plan_of(const Context& context, const QuantizedConv& layer) {
   auto [epilogue, factor] = requantization(layer.output_range, layer.residual_range, layer.activation);
   const int64_t channels = layer.shape.out_channels;
   const auto terms = std::make_shared<const Terms>(Terms{
@@ -31,10 +30,50 @@ Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& lay
   Filter filter = layer.filter;
   filter.is_signed = true;
   filter.zero_points = terms->weight_zero_points.data();
-  Prepared prepared = prepare_int8_conv(
+  Int8Plan planned = plan_int8_conv(
       context, {layer.shape, {nullptr, layer.input, terms->padding_pixel.data()}, filter, epilogue, layer.output});
-  prepared->keep_alive(terms);
-  return prepared;
+  planned.terms.push_back(terms);
+  return planned;
+}
+
+bool is_direct(const Int8Plan& planned) {
+  return planned.plan.algorithm == Algorithm::direct && planned.problem.shape.in_channels > 0;
+}
+
+template <class F>
+Prepared chain_in(const Context& context, const std::vector<Int8Plan>& chain) {
+  const Targeted<F> last{context, chain.back().problem};
+  return prepare_bottleneck<F>({context, chain[0].problem}, {context, chain[1].problem},
+                               chain.size() > 2 ? &last : nullptr);
+}
+
+}  // namespace
+
+Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer) {
+  return prepare_int8_plan(context, plan_of(context, layer));
+}
+
+Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, const QuantizedConv& second,
+                            const QuantizedConv* third) {
+  if (third != nullptr && !is_pointwise(third->shape)) return nullptr;
+  std::vector<Int8Plan> chain{plan_of(context, first), plan_of(context, second)};
+  if (third != nullptr) chain.push_back(plan_of(context, *third));
+  if (!is_direct(chain[0]) || chain[1].plan.algorithm != Algorithm::depthwise) return nullptr;
+  if (third != nullptr && !is_direct(chain[2])) return nullptr;
+  const bool quads = chain[0].quads;
+  if (std::ranges::any_of(chain, [&](const Int8Plan& each) { return each.quads != quads; })) return nullptr;
+  Prepared layer = (quads ? chain_in<Quads> : chain_in<Pairs>)(context, chain);
+  for (size_t i = 0; layer && i < chain.size(); ++i) chain[i].lend_terms(*layer);
+  return layer;
+}
+
+Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const QuantizedConv& conv) {
+  const Int8Plan planned = plan_of(context, conv);
+  if (!is_pointwise(conv.shape) || !is_direct(planned)) return nullptr;
+  Prepared layer = planned.quads ? prepare_staged<Quads>(pass, {context, planned.problem})
+                                 : prepare_staged<Pairs>(pass, {context, planned.problem});
+  if (layer) planned.lend_terms(*layer);
+  return layer;
 }
 
 }  // namespace torch_ext

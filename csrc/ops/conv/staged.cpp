@@ -6,7 +6,8 @@
 namespace torch_ext {
 namespace {
 
-ConvProblem<Float32> on_scratch(ConvProblem<Float32> problem, int64_t pixel_stride) {
+template <class Problem>
+Problem on_scratch(Problem problem, int64_t pixel_stride) {
   problem.input.layout = {dense_strides(problem.shape.outputs(), pixel_stride)};
   return with_rows_joined(problem);
 }
@@ -16,11 +17,12 @@ Elementwise to_scratch(Elementwise pass, int64_t pixel_stride) {
   return pass;
 }
 
+template <class F>
 class Staged final : public Layer {
  public:
-  Staged(const Elementwise& pass, const Targeted& conv)
+  Staged(const Elementwise& pass, const Targeted<F>& conv)
       : context_(conv.context),
-        pixel_stride_(round_up(conv.problem.shape.in_channels, kCacheLine / sizeof(float))),
+        pixel_stride_(round_up(conv.problem.shape.in_channels, kCacheLine / sizeof(typename F::Input))),
         problem_(on_scratch(conv.problem, pixel_stride_)),
         pass_(context_, to_scratch(pass, pixel_stride_)),
         direct_(context_, problem_),
@@ -34,28 +36,34 @@ class Staged final : public Layer {
 
   void run(int64_t task, const Buffers& buffers) const override {
     const Box box = blocks_.box(task);
-    const Scratch<float> staged(box[kWidth].size() * pixel_stride_);
+    const Scratch<typename F::Input> staged(box[kWidth].size() * pixel_stride_);
     pass_.run({buffers.inputs, nullptr, buffers.gate, staged.data()}, box[kWidth], box[kWidth].begin);
-    const FloatEpilogue<float> epilogue = epilogue_for<Float32>(problem_, buffers);
-    direct_.compute(box_of(extents_of(box)), blocks_.slice(task), weights_,
-                    source_for<Float32>(problem_, staged.data()),
+    const typename F::Epilogue epilogue = epilogue_for<F>(problem_, buffers);
+    direct_.compute(box_of(extents_of(box)), blocks_.slice(task), weights_, source_for<F>(problem_, staged.data()),
                     {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)}, true);
   }
 
  private:
   const Context context_;
   const int64_t pixel_stride_;
-  const ConvProblem<Float32> problem_;  // all pixels are one row
+  const ConvProblem<F> problem_;  // all pixels are one row
   const Pass pass_;
-  const Direct<Float32> direct_;
-  const Direct<Float32>::Weights weights_;
+  const Direct<F> direct_;
+  const typename Direct<F>::Weights weights_;
   Blocks blocks_;
 };
 
 }  // namespace
 
-Prepared prepare_staged(const Elementwise& pass, const Targeted& pointwise) {
-  return std::make_unique<Staged>(pass, pointwise);
+template <class F>
+Prepared prepare_staged(const Elementwise& pass, const Targeted<F>& pointwise) {
+  const Extents& strides = pointwise.problem.output.strides;
+  if (strides != dense_strides(pointwise.problem.shape.outputs(), strides[kWidth])) return nullptr;
+  return std::make_unique<Staged<F>>(pass, pointwise);
 }
+
+template Prepared prepare_staged(const Elementwise&, const Targeted<Float32>&);
+template Prepared prepare_staged(const Elementwise&, const Targeted<Pairs>&);
+template Prepared prepare_staged(const Elementwise&, const Targeted<Quads>&);
 
 }  // namespace torch_ext

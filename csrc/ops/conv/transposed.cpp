@@ -10,8 +10,9 @@ namespace torch_ext {
 namespace {
 
 // The convolution that makes the outputs from `phase` on. Where no tap reaches them, it has no input channels.
-ConvProblem<Float32> phase_of(ConvProblem<Float32> part, const Extents& phase) {
-  const auto* weights = static_cast<const float*>(part.filter.data);
+template <class Weight, class Problem>
+Problem phase_of(Problem part, const Extents& phase) {
+  const auto* weights = static_cast<const Weight*>(part.filter.data);
   for (const int axis : {kDepth, kHeight, kWidth}) {
     const Window whole = part.shape.axes[axis];
     const int64_t tap_step = whole.stride / std::gcd(whole.stride, whole.dilation);
@@ -52,22 +53,36 @@ ConvProblem<Float32> group_of(ConvProblem<Float32> part, int64_t group) {
   return part;
 }
 
-}  // namespace
-
-Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
-  const ConvShape& shape = problem.shape;
-  auto whole = std::make_unique<Parts>();
+template <class Visit>
+void each_phase(const ConvShape& shape, Visit visit) {
   Extents phases{shape.group_outputs() == 1 ? 1 : shape.groups};
   for (const int axis : {kDepth, kHeight, kWidth})
     phases[axis] = smaller(shape.axes[axis].stride, shape.axes[axis].output);
   for_each_row(phases, [&](Extents phase) {
     const int64_t group = std::exchange(phase[kBatch], 0);
-    for (; phase[kWidth] < phases[kWidth]; ++phase[kWidth]) {
-      whole->add(
-          prepare_float_conv<float>(context, phase_of(group_of(problem, group), phase)),
-          group * shape.group_inputs() * problem.input.layout.channel_stride,
-          offset_of(phase, problem.output.strides) + group * shape.group_outputs() * problem.output.channel_stride);
-    }
+    for (; phase[kWidth] < phases[kWidth]; ++phase[kWidth]) visit(group, phase);
+  });
+}
+
+}  // namespace
+
+Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float32>& problem) {
+  const ConvShape& shape = problem.shape;
+  auto whole = std::make_unique<Parts>();
+  each_phase(shape, [&](int64_t group, const Extents& phase) {
+    whole->add(
+        prepare_float_conv<float>(context, phase_of<float>(group_of(problem, group), phase)),
+        group * shape.group_inputs() * problem.input.layout.channel_stride,
+        offset_of(phase, problem.output.strides) + group * shape.group_outputs() * problem.output.channel_stride);
+  });
+  return whole;
+}
+
+Prepared prepare_quantized_transposed(const Context& context, const QuantizedConv& layer) {
+  auto whole = std::make_unique<Parts>(1, layer.output_range ? 1 : sizeof(float));
+  each_phase(layer.shape, [&](int64_t, const Extents& phase) {
+    whole->add(prepare_quantized_conv(context, phase_of<int8_t>(layer, phase)), 0,
+               offset_of(phase, layer.output.strides));
   });
   return whole;
 }

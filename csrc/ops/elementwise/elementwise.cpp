@@ -111,9 +111,15 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
   });
 }
 
-Quantization checked_quantization(const char* name, float scale, float zero_point) {
+Quantization checked_quantization(const char* name, const float* values, int64_t count) {
+  const float scale = values[0];
+  const float zero_point = values[1];
+  const float lowest = count == 4 ? values[2] : 0;
+  const float highest = count == 4 ? values[3] : UINT8_MAX;
+  if (!(lowest >= 0 && lowest <= highest && highest <= UINT8_MAX))
+    throw std::invalid_argument(name + std::string(" must have bounds in [0, 255] that do not cross"));
   if (std::isnormal(scale) && scale > 0 && zero_point >= 0 && zero_point <= UINT8_MAX)
-    return {scale, static_cast<int32_t>(zero_point)};
+    return {scale, static_cast<int32_t>(zero_point), static_cast<int32_t>(lowest), static_cast<int32_t>(highest)};
   std::ostringstream message;
   message << name << " must hold a positive, finite scale and a zero point in [0, 255], got " << scale << " and "
           << zero_point;
@@ -128,8 +134,8 @@ Requantization requantization(std::optional<Quantization> output, std::optional<
     const float inverse = 1 / output->scale;
     epilogue.type = QuantOutput::bytes;
     epilogue.zero_point = output->zero_point;
-    const auto lowest = static_cast<float>(-epilogue.zero_point);
-    const auto highest = static_cast<float>(UINT8_MAX - epilogue.zero_point);
+    const auto lowest = static_cast<float>(output->lowest - epilogue.zero_point);
+    const auto highest = static_cast<float>(output->highest - epilogue.zero_point);
     epilogue.low = lowest;
     epilogue.high = highest;
     if (activation.kind == ActivationKind::clamp) {  // it joins the clamp to the byte's range

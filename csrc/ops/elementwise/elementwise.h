@@ -13,10 +13,12 @@ namespace torch_ext {
 struct Quantization {
   float scale = 1;
   int32_t zero_point = 0;
+  int32_t lowest = 0, highest = UINT8_MAX;  // of the bytes that a result may take
+  bool operator==(const Quantization&) const = default;
 };
 
-// Throws std::invalid_argument unless the two can be a scale and a zero point.
-Quantization checked_quantization(const char* name, float scale, float zero_point);
+// From two floats, or all four. Throws std::invalid_argument unless they can be those.
+Quantization checked_quantization(const char* name, const float* values, int64_t count);
 
 struct Operand {
   int64_t channels = 0;

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "ops/copy.h"
+#include "ops/elementwise/elementwise.h"
 
 namespace torch_ext {
 namespace {
@@ -49,7 +50,19 @@ class Resizer {
         channels_(resize.channels / planes_),
         deep_(samples_along(resize, kDepth)),
         down_(samples_along(resize, kHeight)),
-        across_(samples_along(resize, kWidth)) {}
+        across_(samples_along(resize, kWidth)) {
+    if (!resize.bytes) return;
+    const auto conversion = [&](int64_t pixels, const Operand& from, int64_t stride, std::optional<Quantization> to) {
+      return Pass(context, {.inputs = {from},
+                            .images = 1,
+                            .pixels = pixels,
+                            .activation = {},
+                            .output_stride = stride,
+                            .output_quantization = to});
+    };
+    widen_ = conversion(p_.from[kWidth], {channels_, p_.input.strides[kWidth], Quantization{}}, channels_, {});
+    narrow_ = conversion(p_.to[kWidth], {channels_, channels_}, p_.output.strides[kWidth], Quantization{});
+  }
 
   int64_t rows() const { return p_.to[kBatch] * planes_ * p_.to[kDepth] * p_.to[kHeight]; }
 
@@ -59,7 +72,8 @@ class Resizer {
     // The rows that an output blends are neighbours, so the parities of their indices tell them apart.
     const Scratch<float> stretched(4 * row_size);
     std::array<int64_t, 4> held{-1, -1, -1, -1};
-    const bool is_dense = p_.output.strides[kWidth] == channels_;
+    const bool is_dense = p_.bytes || p_.output.strides[kWidth] == channels_;
+    const Scratch<float> floats(p_.bytes ? larger(width, p_.from[kWidth]) * channels_ : 0);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t y = row % p_.to[kHeight];
       const int64_t z = row / p_.to[kHeight] % p_.to[kDepth];
@@ -69,7 +83,7 @@ class Resizer {
       };
       BlendJob blend{.count = 0,
                      .channels = is_dense ? width * channels_ : channels_,
-                     .output = static_cast<float*>(buffers.output) + offset(p_.output, z, y),
+                     .output = p_.bytes ? floats.data() : static_cast<float*>(buffers.output) + offset(p_.output, z, y),
                      .pixels = is_dense ? 1 : width,
                      .output_stride = p_.output.strides[kWidth]};
       each_neighbour(deep_, z, [&](int64_t from_z, float deep_share) {
@@ -77,12 +91,16 @@ class Resizer {
           const int64_t slot = from_z % 2 * 2 + from_y % 2;
           const int64_t first = offset(p_.input, from_z, from_y);
           if (std::exchange(held[slot], first) != first)
-            stretch(static_cast<const float*>(buffers.inputs[0]) + first, &stretched[slot * row_size]);
+            stretch(buffers.inputs[0], first, floats.data(), &stretched[slot * row_size]);
           blend.rows[blend.count] = &stretched[slot * row_size];
           blend.weights[blend.count++] = deep_share * down_share;
         });
       });
       kernels_.blend(blend);
+      if (!p_.bytes) continue;
+      const void* const blended = floats.data();
+      narrow_->run({.inputs = &blended, .output = static_cast<uint8_t*>(buffers.output) + offset(p_.output, z, y)},
+                   {0, width});
     }
   }
 
@@ -94,8 +112,13 @@ class Resizer {
     visit(samples.upper[index], samples.shares[index]);
   }
 
-  void stretch(const float* input, float* output) const {
-    kernels_.stretch({input, p_.input.strides[kWidth], p_.from[kWidth], channels_, across_.lower.data(),
+  void stretch(const void* image, int64_t first, float* widened, float* output) const {
+    if (p_.bytes) {
+      const void* const row = static_cast<const uint8_t*>(image) + first;
+      widen_->run({.inputs = &row, .output = widened}, {0, p_.from[kWidth]});
+    }
+    kernels_.stretch({p_.bytes ? widened : static_cast<const float*>(image) + first,
+                      p_.bytes ? channels_ : p_.input.strides[kWidth], p_.from[kWidth], channels_, across_.lower.data(),
                       across_.upper.data(), across_.shares.empty() ? nullptr : across_.shares.data(), p_.to[kWidth],
                       output});
   }
@@ -105,6 +128,7 @@ class Resizer {
   int64_t planes_;    // of an image
   int64_t channels_;  // of a plane
   Samples deep_, down_, across_;
+  std::optional<Pass> widen_, narrow_;  // of a row of bytes
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ struct Resize {
   bool linear = false;
   bool align_corners = false;
   bool exact = false;  // nearest, from the middle of a pixel
+  bool bytes = false;  // both sides are uint8, with adjacent channels; results are rounded
 };
 
 Prepared prepare_resize(const Context& context, const Resize& resize);

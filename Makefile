@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow bench fuzz fuzz-models sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow bench fuzz fuzz-models wheel sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -41,6 +41,12 @@ fuzz: build
 
 fuzz-models: build
 	$(BIN)/python tests/graph_fuzz.py $(ARGS)
+
+# PyTorch brings these libraries, its OpenMP among them.
+wheel: .venv/ready
+	rm -rf build/wheel
+	$(BIN)/python -m build --no-isolation --wheel --outdir build/wheel
+	$(BIN)/auditwheel repair $(patsubst %,--exclude %,libtorch_cpu.so libc10.so libgomp.so.1) -w dist build/wheel/*.whl
 
 SANITIZE := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := build/sanitize

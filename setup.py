@@ -25,6 +25,9 @@ X86_TARGETS = {
     "avx512": AVX512,
     "avx512_vnni": f"{AVX512} -mavx512vnni",
 }
+# GCC's first scheduling pass hoists a whole step's loads, which leaves too few registers for the tile.
+ARM_TARGETS = {"neon": "-fno-schedule-insns", "neon_dot": "-fno-schedule-insns -march=armv8.2-a+dotprod"}
+MACHINES = {"x86_64": X86_TARGETS, "aarch64": ARM_TARGETS}
 # Only tests run `emulated`, so it is built for compile time, and only when it is asked for.
 PORTABLE_TARGETS = {"generic": "", "emulated": "-O1 -fno-inline -Wno-psabi"}
 
@@ -36,15 +39,15 @@ NINJA = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 
 
-def target_flags() -> dict[str, str]:
-    known = PORTABLE_TARGETS | (X86_TARGETS if platform.machine() == "x86_64" else {})
+def target_flags(machine: str = platform.machine()) -> dict[str, str]:
+    known = PORTABLE_TARGETS | MACHINES.get(machine, {})
     wanted = os.environ.get("TORCH_EXT_TARGETS", ",".join(set(known) - {"emulated"})).split(",")
     return {name: flags for name, flags in known.items() if name in (*wanted, "generic") or wanted == ["all"]}
 
 
-def source_flags() -> dict[Path, str]:
+def source_flags(machine: str = platform.machine()) -> dict[Path, str]:
     """Every source and its own flags, the slowest to compile first."""
-    flags = {Path(f"csrc/kernels/targets/{name}.cpp"): f"-O2 {isa}" for name, isa in target_flags().items()}
+    flags = {Path(f"csrc/kernels/targets/{name}.cpp"): f"-O2 {isa}" for name, isa in target_flags(machine).items()}
     includes = [*include_paths(), sysconfig.get_path("include")]
     abi = int(torch.compiled_with_cxx11_abi())
     with_torch = f"-O2 -ftree-vectorize -fopenmp -D_GLIBCXX_USE_CXX11_ABI={abi} " + shlex.join(

@@ -57,8 +57,13 @@ def medians(calls: dict[str, Callable[[], Any]], rounds: int, rest: bool = False
 
 
 def machine() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu = found[1] if found else platform.machine()
+    # A cloud often gives all generations one name.
+    fields = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    cpu = (
+        "{model name} (family {cpu family}, model {model})".format_map(fields)
+        if len(fields) == 3
+        else platform.machine()
+    )
     return f"{cpu}, {native.target()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 

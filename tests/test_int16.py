@@ -172,7 +172,7 @@ MODELS = {
 
 @pytest.fixture
 def gaining_target():
-    native.force_target(next(name for name in ("avx512_vnni", "avx2", "neon", "emulated") if name in TARGETS))
+    native.force_target(next(name for name in ("avx512_vnni", "avx2", "emulated") if name in TARGETS))
 
 
 @pytest.mark.parametrize("name", MODELS)

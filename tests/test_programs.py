@@ -36,6 +36,7 @@ class RandomProgram:
             self.split,
             self.up,
             self.int8,
+            self.int8,
             self.norm,
             self.resize,
             self.multiply,
@@ -131,10 +132,34 @@ class RandomProgram:
         q = self.add(
             "pass", ops.fused_elementwise([x], None, None, None, None, output_range=own), inputs=at, output_range=own
         )
-        w, scale, bias = random_bytes((20, x.size(1), 3, 3), torch.int8), torch.rand(20) / 999, torch.randn(20)
-        window = {"stride": [1, 1], "padding": [1] * 4, "dilation": [1, 1], "groups": 1}
-        y = ops.quantized_conv2d(self.values[q], own, w, scale, bias, *window.values(), None)
-        self.add("int8_conv", y, inputs=q, ranges=own, weight=w, scale=scale, bias=bias, **window)
+        if self.rng.random() < 0.5:
+            width, ranges = self.rng.choice([16, 40, 70]), [own, pair(0.04, 7), pair(0.03, 131)]
+            wide = self.int8_conv(q, ranges[0], width, 1, ranges[1])
+            mixed = self.int8_conv(wide, ranges[1], width, self.rng.choice([3, 5]), ranges[2], width)
+            q = self.int8_conv(mixed, ranges[2], 16, 1, own)
+        if self.rng.random() < 0.3:
+            other = self.rng.choice([own, pair(0.07, 3)])
+            parts = [q, self.int8_conv(q, own, 5, 3, other)]
+            y = ops.fused_elementwise([self.values[i] for i in parts], [own, other], None, None, None, output_range=own)
+            q = self.add("pass", y, inputs=parts, ranges=[own, other], output_range=own)
+        self.int8_up(q, own) if self.rng.random() < 0.3 else self.int8_conv(q, own, 20, self.rng.choice([1, 3]), None)
+
+    def int8_conv(self, at, own, outputs, taps, output_range, groups=1):
+        x, activation = self.values[at], self.rng.choice([("relu", 0, 0), ("coarse_silu", 0, 0), ("hardswish", 0, 0)])
+        w, bias = random_bytes((outputs, x.size(1) // groups, taps, taps), torch.int8), torch.randn(outputs)
+        scale = torch.rand(outputs) / 99 / w[0].numel() ** 0.5
+        window = {"stride": [1, 1], "padding": [taps // 2] * 4, "dilation": [1, 1], "groups": groups}
+        y = ops.quantized_conv2d(x, own, w, scale, bias, *window.values(), output_range, *activation)
+        terms = {"scale": scale, "bias": bias, "output_range": output_range, "activation": activation}
+        return self.add("int8_conv", y, inputs=at, ranges=own, weight=w, **terms, **window)
+
+    def int8_up(self, at, own):
+        x, stride = self.values[at], [self.rng.randint(1, 4), 2]
+        w, scale, bias = random_bytes((x.size(1), 9, 3, 2), torch.int8), torch.rand(9) / 999, torch.randn(9)
+        sums = torch.conv_transpose2d(x.double() - own[1], w.double(), None, stride)
+        y = sums.float() * (scale * own[0]).view(-1, 1, 1) + bias.view(-1, 1, 1)
+        window = {"stride": stride, "padding": [0] * 4, "extra": [0, 0]}
+        self.add("int8_transposed_conv", y, inputs=at, ranges=own, weight=w, scale=scale, bias=bias, **window)
 
     def norm(self, at):
         x = self.values[at].contiguous(memory_format=torch.channels_last)
@@ -259,3 +284,19 @@ def test_empty_tensors():
     for x, w in [((0, 3, 4, 4), (5, 3, 1, 1)), ((2, 0, 4, 4), (5, 0, 1, 1)), ((2, 3, 0, 4), (5, 3, 1, 1))]:
         x, w, bias = torch.randn(x), torch.randn(w), torch.randn(5)
         assert_same(ops.run_program(text, [x], [w, bias])[0], ops.conv2d(x, w, bias, 1, 1))
+
+
+def test_a_gather_gives_zeros_for_a_place_outside_its_input():
+    x, places = torch.randn(3, 20), torch.tensor([[3], [0], [1], [4], [-1], [2**31 - 1]], dtype=torch.int32)
+    program = f"{HEADER}\ninput\ninput\ngather inputs=0,1\noutput inputs=2 planar=0"
+    assert_same(ops.run_program(program, [x, places], None)[0], torch.cat([x, 0 * x.abs()])[[2, 3, 0, 3, 3, 3]])
+    with pytest.raises(RuntimeError, match="must be int32"):
+        ops.run_program(program, [x, places.float()], None)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+def test_a_coarse_activation_stays_near_the_exact_one(target, name):
+    x = torch.cat([torch.linspace(-12, 12, 5000), torch.tensor([-1e9, 1e3])])
+    zero = torch.zeros(len(x), dtype=torch.uint8)  # a residual of bytes makes it a quantized pass
+    y = ops.fused_elementwise([x], [pair(1, 0)], None, None, zero, f"coarse_{name}")
+    assert ((y - getattr(torch.nn.functional, name)(x)).abs() <= 2e-3 * x.abs().clamp(max=1)).all()

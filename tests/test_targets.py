@@ -11,7 +11,7 @@ from support import ROOT, TARGETS, run_python
 import setup
 from torch_ext._library import native
 
-ORDER = ["generic", "sse", "avx2", "avx2_vnni", "avx512", "avx512_vnni"]
+ORDER = ["generic", "neon", "neon_dot", "sse", "avx2", "avx2_vnni", "avx512", "avx512_vnni"]
 PARITY = """
 import random, cases
 from torch_ext._library import native
@@ -24,7 +24,7 @@ print(native.target())
 """
 
 
-@pytest.mark.parametrize("cap", ["generic", "avx2_vnni", "avx512_vnni"])
+@pytest.mark.parametrize("cap", ["generic", "neon_dot", "avx2_vnni", "avx512_vnni"])
 def test_the_cap_picks_the_last_supported_target_up_to_it(cap):
     expected = [name for name in ORDER[: ORDER.index(cap) + 1] if name in native.targets()][-1]
     output = run_python(
@@ -38,17 +38,29 @@ def test_an_unknown_cap_is_an_error():
     assert "TORCH_EXT_ISA is 'avx3'" in run_python("import torch_ext", check=False, TORCH_EXT_ISA="avx3").stderr
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_each_simd_primitive_matches_its_scalar_definition(name, tmp_path):
+def check_primitives(name, folder, compiler=("c++",), runner=()):
     # The target's own lines up to its simd header, and then the checks in place of the kernels.
     prelude = (ROOT / f"csrc/kernels/targets/{name}.cpp").read_text().split("// The simd header comes first")[0]
-    (tmp_path / "check.cpp").write_text(
+    (folder / "check.cpp").write_text(
         f'{prelude}#include "{ROOT}/tests/core/simd_check.h"\nint main() {{ return torch_ext::{name}::check(); }}\n'
     )
-    flags = [*setup.FLAGS.split(), "-O1", *(setup.PORTABLE_TARGETS | setup.X86_TARGETS)[name].split()]
-    subprocess.run(["c++", *flags, tmp_path / "check.cpp", "-o", tmp_path / "check"], cwd=ROOT, check=True)
-    result = subprocess.run([tmp_path / "check"], capture_output=True, text=True)
+    own = (setup.PORTABLE_TARGETS | setup.X86_TARGETS | setup.ARM_TARGETS)[name]
+    flags = [*setup.FLAGS.split(), "-O1", *own.split()]
+    subprocess.run([*compiler, *flags, folder / "check.cpp", "-o", folder / "check"], cwd=ROOT, check=True)
+    result = subprocess.run([*runner, folder / "check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_simd_primitive_matches_its_scalar_definition(name, tmp_path):
+    check_primitives(name, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs g++-aarch64-linux-gnu and qemu-user")
+@pytest.mark.parametrize("name", setup.ARM_TARGETS)
+@pytest.mark.slow
+def test_arms_primitives_under_emulation(name, tmp_path):
+    check_primitives(name, tmp_path, ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64", "-cpu", "neoverse-n1"])
 
 
 @pytest.mark.skipif(

@@ -64,7 +64,7 @@ def _check_first_call(model: torch.nn.Module, call: Any) -> None:
             run_example(independent_copy(model), *call)
         except Exception as error:  # the model's own errors can be of any type
             raise ValueError(
-                "quantize: the model cannot run a batch that holds uint8. Give it the floats that it takes unquantized, "
+                "quantize: the model cannot run a batch that holds uint8. Give it the floats that it takes, "
                 f"such as x.float() / 255. ({error})"
             ) from error
 

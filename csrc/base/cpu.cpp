@@ -1,8 +1,7 @@
 #include "base/cpu.h"
 
-#include <unistd.h>
-
 #include "base/arithmetic.h"
+#include "base/system.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -56,8 +55,9 @@ bool cpu_supports(Isa isa) {
              has(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL | bit_BMI2);
     case Isa::avx512_vnni:
       return cpu_supports(Isa::avx512) && has(extended.ecx, bit_AVX512VNNI);
+    default:
+      return false;
   }
-  return false;
 }
 
 bool cpu_has_wide_multipliers() {
@@ -69,6 +69,10 @@ bool cpu_has_wide_multipliers() {
 }
 
 void pause_briefly() { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+void pause_briefly() { __asm__ volatile("isb"); }  // `yield` does nothing on most cores
+bool cpu_supports(Isa isa) { return isa <= Isa::neon || (isa == Isa::neon_dot && system_has_arm_dot_product()); }
+bool cpu_has_wide_multipliers() { return false; }
 #else
 void pause_briefly() {}
 bool cpu_supports(Isa isa) { return isa == Isa::generic; }
@@ -77,7 +81,7 @@ bool cpu_has_wide_multipliers() { return false; }
 
 int64_t share_of_l2(double share) {
   // Blocks gain nothing beyond these bounds. A system that does not tell gets the lower one.
-  static const int64_t bytes = bounded(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
+  static const int64_t bytes = bounded(system_l2_bytes(), 512 << 10, 2 << 20);
   return static_cast<int64_t>(share * static_cast<double>(bytes));
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/fork_safe_mutex.h"
+#include "base/system.h"
 
 namespace torch_ext {
 namespace {
@@ -49,7 +50,7 @@ void* map_huge_pages(size_t bytes) {
   char* start = static_cast<char*>(mapping) + lead;
   if (lead != 0) munmap(mapping, lead);
   munmap(start + bytes, kHugePage - lead);
-  madvise(start, bytes, MADV_HUGEPAGE);
+  system_prefer_huge_pages(start, bytes);
   return start;
 }
 

@@ -23,8 +23,10 @@ inline Floats mish(Floats x) {
 template <int Terms>
 inline Floats ramp_less_bump(Floats x, float end, const float (&terms)[Terms]) {
   const Floats t = min(abs(x), splat<Floats>(end));
-  Floats series = splat<Floats>(terms[0]);
-  unroll<Terms - 1>([&](int i) { series = series * t + terms[i + 1]; });
+  // The even and the odd powers are two chains, since latency binds.
+  Floats chains[2] = {splat<Floats>(terms[0]), splat<Floats>(terms[1])};
+  unroll<Terms - 2>([&](int i) { chains[i % 2] = chains[i % 2] * (t * t) + terms[i + 2]; });
+  const Floats series = chains[Terms % 2] * t + chains[1 - Terms % 2];
   return max(x, Floats{}) - t * (end - t) * series;
 }
 
@@ -89,9 +91,9 @@ inline void with_activation(const Activation& activation, Run&& run) {
 }
 
 // One loop serves every shape of tile, and has the registers for a smooth activation's constants.
-template <class V>
+template <Rounding R, class V>
 [[gnu::flatten, gnu::noinline]] void activate_vectors(V* values, int64_t count, const Activation& activation) {
-  with_activation<Rounding::fastest, V>(activation, [&](auto activate) {
+  with_activation<R, V>(activation, [&](auto activate) {
     for (int64_t i = 0; i < count; ++i) values[i] = activate(values[i]);
   });
 }

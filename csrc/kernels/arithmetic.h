@@ -41,7 +41,7 @@ inline void arithmetic(const ArithmeticJob& shared) {
       b[i] = read_side(job.right, row, column, lanes);
     });
     const auto activate = [&](Floats* values, const Activation& activation) {
-      if (activation.kind != ActivationKind::none) activate_vectors(values, count, activation);
+      if (activation.kind != ActivationKind::none) activate_vectors<Rounding::fastest>(values, count, activation);
     };
     activate(a, job.left.activation);
     activate(b, job.right.activation);

@@ -27,6 +27,7 @@ class DepthwiseTile {
   // An integer multiply sums a unit: channels of the group, or else rows of the filter.
   static constexpr int kChannelsPerStep = kGrouped && F::kUnit == 4 ? 4 : 1;
   static constexpr int kRowsPerStep = kGrouped ? 1 : F::kUnit;
+  static constexpr int32_t kShift = F::kUnit == 4 && kQuadDot == QuadDot::signed_bytes ? ~0x7f7f7f7f : 0;
   static constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
   static constexpr int kInputs = (kDepthwisePixels - 1) * Stride + Taps;
   static constexpr int kRim = Taps / 2;  // inputs at either end of a tile
@@ -92,11 +93,11 @@ class DepthwiseTile {
     if constexpr (!F::kInteger) {
       return load<V>(pixel_in_row(0));
     } else if constexpr (kChannelsPerStep == 4) {
-      return load_first<V>(pixel_in_row(0), kWidth / 4);
+      return load_first<V>(pixel_in_row(0), kWidth / 4) ^ kShift;
     } else {
       V units = widen(load<LaneBytes>(pixel_in_row(0)));
       unroll<Count - 1>([&](int i) { units = insert_bytes(units, pixel_in_row(i + 1), (i + 1) * 4 / F::kUnit); });
-      return units;
+      return units ^ kShift;
     }
   }
 

@@ -85,8 +85,14 @@ inline bool fits_registers(const FloatEpilogue<T>& e) {
   return e.slopes == nullptr && e.residual_scale == 1;
 }
 
-inline bool fits_registers(const QuantEpilogue& e) {
-  return e.type == QuantOutput::bytes && e.activation.kind == ActivationKind::none;
+inline bool fits_registers(const QuantEpilogue& e) { return e.type == QuantOutput::bytes; }
+
+template <Rounding R, class V, int Rows, int Cols>
+inline void activate_spilled(Tile<V, Rows, Cols>& tile, const Activation& activation) {
+  V spilled[Rows * Cols];
+  tile.each([&](V& y, int row, int col) { spilled[row * Cols + col] = y; });
+  activate_vectors<R>(spilled, Rows * Cols, activation);
+  tile.each([&](V& y, int row, int col) { y = spilled[row * Cols + col]; });
 }
 
 // Reads and writes the vectors of a tile's row. `last` says how much of the last one is there.
@@ -118,10 +124,7 @@ inline void finish_in_registers(Tile<Vec<T>, Rows, Cols>& tile, const FloatEpilo
   } else if (e.activation.kind == ActivationKind::hardswish) {
     tile.each([&](V& y, int, int) { y *= hardsigmoid(y); });
   } else if (e.activation.kind != ActivationKind::none) [[unlikely]] {
-    V spilled[Rows * Cols];
-    tile.each([&](V& y, int row, int col) { spilled[row * Cols + col] = y; });
-    activate_vectors(spilled, Rows * Cols, e.activation);
-    tile.each([&](V& y, int row, int col) { y = spilled[row * Cols + col]; });
+    activate_spilled<Rounding::fastest>(tile, e.activation);
   }
   T* const output = e.output + channel;
   unroll<Rows>([&](int row) {
@@ -145,6 +148,10 @@ inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogu
     real.each([&](Floats& y, int row, int col) {
       y += residual_term(access.template read<LaneBytes>(e.residual + channel + rows[row], col), e);
     });
+  }
+  if (e.activation.kind != ActivationKind::none) [[unlikely]] {
+    activate_spilled<Rounding::portable>(real, epilogue.activation);
+    real.each([&](Floats& y, int, int) { y *= e.after_activation; });
   }
   unroll<Rows>([&](int row) {
     uint8_t* const pixel = static_cast<uint8_t*>(e.output) + channel + rows[row];

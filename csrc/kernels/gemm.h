@@ -58,10 +58,10 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
   constexpr int kVectorWeights = kLanesOf<V> * F::kUnit;
   const auto step = [&](int64_t at, const typename F::Weight* from) {
     V panel_row[Cols];
-    unroll<Cols>([&](int col) { panel_row[col] = load<V>(from + col * kVectorWeights); });
+    unroll<Cols>([&](int col) { panel_row[col] = load_for_units<F>(from + col * kVectorWeights); });
     unroll<Rows>([&](int row) {
-      const V x = broadcast_unit<F>(rows[row] + at);
-      unroll<Cols>([&](int col) { tile.at[row][col] = accumulate<F>(tile.at[row][col], x, panel_row[col]); });
+      const V x = load_unit<V>(rows[row] + at);
+      unroll<Cols>([&](int col) { tile.at[row][col] = accumulate_unit<F>(tile.at[row][col], x, panel_row[col]); });
     });
   };
 

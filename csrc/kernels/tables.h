@@ -76,8 +76,9 @@ constexpr CommonKernels common_kernels() {
 
 template <class Packed = Quads>
 constexpr IntegerKernels integer_kernels() {
-  IntegerKernels kernels{product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}, gemm<Rounded>};
-  if constexpr (kHasQuadDot) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
+  IntegerKernels kernels{
+      product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}, gemm<Rounded>, kQuadDot == QuadDot::signed_bytes};
+  if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   return kernels;
 }
 

@@ -103,8 +103,9 @@ struct CommonKernels {
 
 struct IntegerKernels {
   ProductKernels<Pairs> pairs;
-  ProductKernels<Quads> quads;  // empty without VNNI
+  ProductKernels<Quads> quads;  // empty without a dot product of bytes
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
+  bool signed_quads = false;
 };
 
 struct Target {

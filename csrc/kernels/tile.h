@@ -45,6 +45,27 @@ inline Products<F> accumulate(Products<F> sum, Products<F> operands, Products<F>
   }
 }
 
+// The same, for operands from load_unit and weights from load_for_units.
+template <class F>
+inline Products<F> accumulate_unit(Products<F> sum, Products<F> unit, Products<F> weights) {
+  if constexpr (F::kUnit == 4) {
+    return add_quad(sum, unit, weights);
+  } else if constexpr (F::kUnit == 2) {
+    return add_pair(sum, unit, weights);
+  } else {
+    return add_unit(sum, unit, weights);
+  }
+}
+
+template <class F>
+inline Products<F> load_for_units(const typename F::Weight* weights) {
+  if constexpr (F::kUnit == 2) {
+    return pairs_for_broadcast(load<Ints>(weights));
+  } else {
+    return load<Products<F>>(weights);
+  }
+}
+
 // Calls run(N) with `count`, from 1 to Largest, as a compile-time constant.
 template <int Largest, class Run>
 inline void with_constant(int64_t count, Run&& run) {

@@ -9,6 +9,8 @@ namespace torch_ext {
   [[gnu::weak, gnu::visibility("hidden")]] extern const IntegerKernels kInteger; \
   }
 TORCH_EXT_DECLARE_TARGET(generic)
+TORCH_EXT_DECLARE_TARGET(neon)
+TORCH_EXT_DECLARE_TARGET(neon_dot)
 TORCH_EXT_DECLARE_TARGET(sse)
 TORCH_EXT_DECLARE_TARGET(avx2)
 TORCH_EXT_DECLARE_TARGET(avx2_vnni)
@@ -18,13 +20,15 @@ TORCH_EXT_DECLARE_TARGET(emulated)
 
 namespace {
 
-const Target kTargets[6] = {
+const Target kTargets[8] = {
     {"generic", Isa::generic, &generic::kCommon, &generic::kInteger, 8},
+    {"neon", Isa::neon, &neon::kCommon, &neon::kInteger, 2.2},
+    {"neon_dot", Isa::neon_dot, &neon::kCommon, &neon_dot::kInteger, 2.2},
     {"sse", Isa::sse, &sse::kCommon, &sse::kInteger, 1},
     {"avx2", Isa::avx2, &avx2::kCommon, &avx2::kInteger, 1.25},
     {"avx2_vnni", Isa::avx2_vnni, &avx2::kCommon, &avx2_vnni::kInteger, 1},
-    {"avx512", Isa::avx512, &avx512::kCommon, &avx512::kInteger, 1.6, &kTargets[2]},
-    {"avx512_vnni", Isa::avx512_vnni, &avx512::kCommon, &avx512_vnni::kInteger, 1, &kTargets[2]},
+    {"avx512", Isa::avx512, &avx512::kCommon, &avx512::kInteger, 1.6, &kTargets[4]},
+    {"avx512_vnni", Isa::avx512_vnni, &avx512::kCommon, &avx512_vnni::kInteger, 1, &kTargets[4]},
 };
 const Target kEmulated = {"emulated", Isa::generic, &emulated::kCommon, &emulated::kInteger, 1};
 

@@ -2,13 +2,15 @@
 
 #include <immintrin.h>
 
+#include "simd/traits.h"
+
 namespace torch_ext::TORCH_EXT_TARGET {
 inline constexpr int kVectorBytes = 32;
 inline constexpr int kRegisters = 16;
 #ifdef __AVXVNNI__
-inline constexpr bool kHasQuadDot = true;
+inline constexpr QuadDot kQuadDot = QuadDot::unsigned_bytes;
 #else
-inline constexpr bool kHasQuadDot = false;
+inline constexpr QuadDot kQuadDot = QuadDot::none;
 #endif
 }  // namespace torch_ext::TORCH_EXT_TARGET
 

@@ -9,13 +9,15 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "simd/traits.h"
+
 namespace torch_ext::TORCH_EXT_TARGET {
 inline constexpr int kVectorBytes = 64;
 inline constexpr int kRegisters = 32;
 #ifdef __AVX512VNNI__
-inline constexpr bool kHasQuadDot = true;
+inline constexpr QuadDot kQuadDot = QuadDot::unsigned_bytes;
 #else
-inline constexpr bool kHasQuadDot = false;
+inline constexpr QuadDot kQuadDot = QuadDot::none;
 #endif
 }  // namespace torch_ext::TORCH_EXT_TARGET
 

@@ -23,6 +23,24 @@ inline V add_product(V sum, V a, V b) {
   return fma(a, b, sum);
 }
 
+// Products with what load_unit gave. An ISA that multiplies by an element overloads these.
+template <class V>
+inline V add_unit(V sum, V unit, V weights) {
+  return add_product(sum, unit, weights);
+}
+template <std::same_as<Ints> V>
+inline V pairs_for_broadcast(V pairs) {
+  return pairs;
+}
+template <std::same_as<Ints> V>
+inline V add_pair(V sum, V unit, V weights_for_broadcast) {
+  return dot_pairs(sum, unit, weights_for_broadcast);
+}
+template <std::same_as<Ints> V>
+inline V add_quad(V sum, V unit, V weights) {
+  return dot_quads(sum, unit, weights);
+}
+
 // NaN stays NaN.
 template <class V>
 inline V clamp(V x, Element<V> low, Element<V> high) {

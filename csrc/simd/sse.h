@@ -2,10 +2,12 @@
 
 #include <immintrin.h>
 
+#include "simd/traits.h"
+
 namespace torch_ext::TORCH_EXT_TARGET {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kRegisters = 16;
-inline constexpr bool kHasQuadDot = false;
+inline constexpr QuadDot kQuadDot = QuadDot::none;
 }  // namespace torch_ext::TORCH_EXT_TARGET
 
 #include "simd/vector.h"

@@ -1,5 +1,5 @@
 // Vector types, and the portable definition of every primitive. An ISA's header sets kVectorBytes,
-// kRegisters and kHasQuadDot, includes this file, and overloads what it has an instruction for.
+// kRegisters and kQuadDot, includes this file, and overloads what it has an instruction for.
 // A function here cannot see those overloads, so what builds on them goes into math.h or shuffle.h.
 // All of it lives in the target's own namespace, so the linker cannot mix code of two ISAs.
 #pragma once
@@ -163,11 +163,17 @@ inline V dot_pairs(V sum, V a, V b) {
   return sum + ((a << 16) >> 16) * ((b << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 
-// The same for four uint8 in `a` and four int8 in `b`. Nothing saturates.
+// The same for four uint8 in `a`, or int8 where kQuadDot says so, and four int8 in `b`. Nothing saturates.
 template <std::same_as<Ints> V>
 inline V dot_quads(V sum, V a, V b) {
   unroll<4>([&](auto byte) { sum += ((a >> (8 * byte)) & 255) * ((b << (24 - 8 * byte)) >> 24); });
   return sum;
+}
+
+// One operand for all lanes, as the functions of math.h that multiply by a unit take it.
+template <class V>
+inline V load_unit(const void* unit) {
+  return splat<V>(load<Element<V>>(unit));
 }
 
 // Lane i of the result is lane indices[i] of `value`.

@@ -73,7 +73,7 @@ void each_tap(const Window& down, const Window& across, const auto& visit) {
 }
 
 template <class Input, class Weight, class Sum>
-void check_convolution() {
+void check_convolution(bool int16 = false) {
   ConvShape shape{{Window{}, Window{}, random_window(false), random_window(false)}};
   const bool depthwise = draw(0, 2) == 0;
   shape.groups = depthwise ? draw(1, 20) : draw(1, 2);
@@ -109,10 +109,10 @@ void check_convolution() {
     convolve(context(), *prepare_int8_conv(context(), problem), problem);
   } else {
     const ConvProblem<FloatFormat<Sum>> problem{
-        shape, {x.data(), from}, {w.data(), filter}, {.output = y.data(), .activation = {}}, to};
+        shape, {x.data(), from}, {w.data(), filter}, {.output = y.data(), .activation = {}}, to, int16};
     convolve(context(), *prepare_float_conv<Sum>(context(), problem), problem);
   }
-  compare(latest_algorithm(), y, expected, sizeof(Input) == 1 ? 0 : sizeof(Input) == 4 ? 2e-5 : 1e-12);
+  compare(latest_algorithm(), y, expected, sizeof(Input) == 1 ? 0 : int16 ? 2e-3 : sizeof(Input) == 4 ? 2e-5 : 1e-12);
 }
 
 template <class T>
@@ -164,6 +164,7 @@ int main() {
       force_algorithm(algorithm);
       for (int round = 0; round < 10; ++round) {
         check_convolution<float, float, float>();
+        check_convolution<float, float, float>(true);
         check_convolution<double, double, double>();
         check_convolution<uint8_t, int8_t, int32_t>();
         check_pooling<float>();

@@ -95,9 +95,17 @@ inline void check_integers() {
     int32_t pairs = sum[i];
     int32_t quads = sum[i];
     for (int j = 0; j < 2; ++j) pairs += part<int16_t>(a[i], j) * part<int16_t>(b[i], j);
-    for (int j = 0; j < 4; ++j) quads += part<uint8_t>(a[i], j) * part<int8_t>(b[i], j);
+    using Byte = std::conditional_t<kQuadDot == QuadDot::signed_bytes, int8_t, uint8_t>;
+    for (int j = 0; j < 4; ++j) quads += part<Byte>(a[i], j) * part<int8_t>(b[i], j);
     expect(dot_pairs(sum, a, b)[i] == pairs, "dot_pairs");
     expect(dot_quads(sum, a, b)[i] == quads, "dot_quads");
+    const int32_t word = a[i];
+    const Ints unit = load_unit<Ints>(&word);
+    expect(add_pair(sum, unit, pairs_for_broadcast(b))[i] == pairs, "add_pair");
+    expect(add_quad(sum, unit, b)[i] == quads || kQuadDot == QuadDot::none, "add_quad");
+    expect(low_halves(a, b)[i] == part<int16_t>(a[i], 0) &&
+               low_halves(b, a)[i + kLanes<int32_t>] == part<int16_t>(a[i], 0),
+           "low_halves");
     expect(widen(bytes)[i] == bytes[i] && narrow(a)[i] == part<uint8_t>(a[i], 0), "widen or narrow");
     expect(permute(a, indices)[i] == a[indices[i]], "permute");
     expect(any(lane_indices<Ints>() == i) && !any(Ints{}), "any");

@@ -1,4 +1,4 @@
-"""Decides which nodes compute in int8, and which values travel as bytes. No data affects it beside the set of layers."""
+"""Decides, from the set of int8 layers alone, which passes join them, and which values travel as bytes."""
 
 import math
 import operator

@@ -41,7 +41,7 @@ class Int8Rewriter:
                 made = self._layer(plan.layers[node])
             elif node in plan.passes:
                 made = self._pass(node)
-            elif plan.scale_of.get(node) is node:
+            elif node in plan.scale_of and plan.scale_of[node] is node:
                 made = self._fake_quantizer(node)
             elif (node in plan.scale_of or nodes.packet(node) in BYTE_READERS) and (
                 nodes.first_input(node) in plan.scale_of
@@ -120,7 +120,7 @@ class Int8Rewriter:
         unused = dict.fromkeys(["ranges", "scale", "shift", "residual"])
         made = self._add(node, ops.fused_elementwise.default, [source], **(unused | arguments))
         dtype = torch.float32 if arguments.get("output_range") is None else torch.uint8
-        known = {key: node.meta[key] for key in ("layer", "shape", "unsure_rank") if key in node.meta}
+        known: dict[str, Any] = {key: node.meta[key] for key in ("layer", "shape", "unsure_rank") if key in node.meta}
         made.meta = {**known, "fused": (name,), "dtype": dtype}
         return made
 
@@ -139,7 +139,7 @@ class Int8Rewriter:
         return self.floats[node]
 
     def _output(self, node: fx.Node, *activation: Any) -> dict[str, Any]:
-        name, low, high = activation or (node.kwargs[each] for each in ACTIVATION_ARGUMENTS)
+        name, low, high = activation or (nodes.arguments(node)[each] for each in ACTIVATION_ARGUMENTS)
         output_range = self._range(node).range if node in self.plan.scale_of else None
         name = COARSE.get(name, name) if self.is_calibrated and output_range is not None else name
         return {"output_range": output_range, "activation": name, "low": low, "high": high}

@@ -1,6 +1,6 @@
 // For tests: the lane count and dot product of avx512_vnni, in portable code.
 #define TORCH_EXT_GENERIC_BYTES 64
-#define TORCH_EXT_GENERIC_QUAD_DOT true
+#define TORCH_EXT_GENERIC_QUAD_DOT unsigned_bytes
 #define TORCH_EXT_TARGET emulated
 #include "simd/generic.h"
 

@@ -12,6 +12,16 @@ namespace {
 
 // Integer Winograd computes four times the raw sum, and that must fit int32.
 constexpr int64_t kLargestWinogradSum = int64_t{1} << 29;
+constexpr double kWidenedCost = 1.2;  // beside the estimate, for widening the patch and streaming larger weights
+
+// For a target whose dot product takes signed bytes only. Staging shifts a patch by 128, and so does the depthwise
+// kernel what it reads.
+void as_signed(ConvProblem<Quads>& problem, const Plan& plan, const WeightSummary& summary,
+               std::vector<int32_t>& offsets) {
+  if (plan.algorithm != Algorithm::depthwise) problem.input.is_signed = !problem.input.is_signed;
+  for (size_t k = 0; k < offsets.size(); ++k)
+    offsets[k] = static_cast<int32_t>(offsets[k] + int64_t{128} * summary.totals[k]);
+}
 
 }  // namespace
 
@@ -42,7 +52,10 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
   const Plan widened = plan_convolution(plan_request<Pairs>(context, problem, winograd_is_exact ? 1 : 0));
   if (context.target->integer->quads.gemm != nullptr && summary.fits_int8) {
     const Plan packed = plan_convolution(plan_request<Quads>(context, problem, 0));
-    if (packed.cost <= widened.cost) return {problem, packed, true, {offsets}};
+    if (packed.cost <= kWidenedCost * widened.cost) {
+      if (context.target->integer->signed_quads) as_signed(problem, packed, summary, *offsets);
+      return {problem, packed, true, {offsets}};
+    }
   }
   return {problem, widened, false, {offsets}};
 }

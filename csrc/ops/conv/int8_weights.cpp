@@ -16,6 +16,7 @@ constexpr int64_t kShortSum = 1 << 14;
 
 struct Totals {
   int64_t weighted = 0;   // sum of zx (w - zw)
+  int64_t plain = 0;      // sum of w - zw
   int64_t magnitude = 0;  // sum of |w - zw|
   int64_t worst = 0;      // sum of |w - zw| max|x - zx|
   int16_t lowest = 0;
@@ -26,18 +27,21 @@ Totals add_up(const uint8_t* weights, const int16_t* zero_points, int64_t count,
   Totals totals;
   for (int64_t start = 0; start < count; start += kShortSum) {
     int32_t weighted = 0;
+    int32_t plain = 0;
     int32_t magnitude = 0;
     int32_t worst = 0;
     for (int64_t i = start; i < smaller(count, start + kShortSum); ++i) {
       const auto weight = static_cast<int16_t>((weights[i] ^ shift) - weight_zero);
       const int16_t size = std::max(weight, static_cast<int16_t>(-weight));
       weighted += weight * zero_points[i];
+      plain += weight;
       magnitude += size;
       worst += size * std::max(zero_points[i], static_cast<int16_t>(255 - zero_points[i]));
       totals.lowest = std::min(totals.lowest, weight);
       totals.highest = std::max(totals.highest, weight);
     }
     totals.weighted += weighted;
+    totals.plain += plain;
     totals.magnitude += magnitude;
     totals.worst += worst;
   }
@@ -88,6 +92,7 @@ WeightSummary summarize_weights(const Context& context, const ConvShape& shape, 
                                   std::to_string(channel.worst) + "; split the input channels over several calls");
     }
     summary.compensation.push_back(static_cast<int32_t>(-channel.weighted));
+    summary.totals.push_back(static_cast<int32_t>(channel.plain));
     summary.worst_case.push_back(static_cast<int32_t>(channel.worst));
     summary.largest_magnitude = std::max(summary.largest_magnitude, channel.magnitude);
     summary.fits_int8 &= channel.lowest >= INT8_MIN && channel.highest <= INT8_MAX;

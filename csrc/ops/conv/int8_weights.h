@@ -13,6 +13,7 @@ struct WeightSummary {
   // staged as zx, so this one term serves the border as well as the interior.
   std::vector<int32_t> compensation;
   std::vector<int32_t> worst_case;  // the largest |sum| that any input gives
+  std::vector<int32_t> totals;      // of w - zw
   int64_t largest_magnitude = 0;    // the largest sum of |w - zw|
   bool fits_int8 = true;            // every w - zw does
 };

@@ -16,7 +16,7 @@ struct Source {
   const T* data = nullptr;
   Layout layout;
   const T* padding_pixel = nullptr;  // what padding stands for in each channel; null for zero
-  bool is_signed = false;            // int8, which staging shifts by 128 into uint8
+  bool is_signed = false;            // staging shifts it by 128: int8 into uint8, or the other way for signed quads
   Border border = Border::constant;
 };
 

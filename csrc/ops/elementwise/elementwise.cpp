@@ -46,6 +46,19 @@ Pass::Pass(const Context& context, Elementwise problem) : target_(context.target
     channels_ += input.channels;
     quantized_ |= input.quantization.has_value();
   }
+  if (!quantized_) return;
+  const Elementwise& p = problem_;
+  requantization_ = requantization(p.output_quantization, p.residual_quantization, p.activation);
+  for (const Operand& input : p.inputs) {
+    const Quantization from = input.quantization.value_or(Quantization{});
+    offsets_.insert(offsets_.end(), input.channels, -from.zero_point);
+    scales_.insert(scales_.end(), input.channels, from.scale);
+  }
+  shifts_.resize(channels_);
+  for (int64_t c = 0; c < channels_; ++c) {
+    if (!p.gated) scales_[c] = scales_[c] * (p.scale == nullptr ? 1 : p.scale[c]) * requantization_.factor;
+    if (p.shift != nullptr) shifts_[c] = p.shift[c] * requantization_.factor;
+  }
 }
 
 void Pass::run(const Buffers& buffers, Range pixels, int64_t first_stored) const {
@@ -84,22 +97,12 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
            residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation, p.slopes});
     });
   }
-  const auto [whole, factor] = requantization(p.output_quantization, p.residual_quantization, p.activation);
-  const Scratch<int32_t> offsets(channels_);
-  const Scratch<float> terms(2 * channels_);
-  int64_t c = 0;
-  for (const Operand& input : p.inputs) {
-    const Quantization from = input.quantization.value_or(Quantization{});
-    for (const int64_t end = c + input.channels; c < end; ++c) {
-      offsets[c] = -from.zero_point;
-      terms[c] = from.scale * (scale == nullptr ? 1 : scale[c]) * factor;
-      terms[channels_ + c] = p.shift == nullptr ? 0 : p.shift[c] * factor;
-    }
-  }
-  QuantEpilogue epilogue = whole;
-  epilogue.offset = offsets.data();
-  epilogue.scale = terms.data();
-  epilogue.bias = &terms[channels_];
+  const Scratch<float> gated(p.gated ? channels_ : 0);
+  for (int64_t c = 0; p.gated && c < channels_; ++c) gated[c] = scales_[c] * scale[c] * requantization_.factor;
+  QuantEpilogue epilogue = requantization_.epilogue;
+  epilogue.offset = offsets_.data();
+  epilogue.scale = p.gated ? gated.data() : scales_.data();
+  epilogue.bias = shifts_.data();
   each_block(buffers, pixels, [&](const void* data, const Operand& input, int64_t channel, Range block) {
     const int64_t stored = (block.begin - first_stored) * stride;
     epilogue.output = static_cast<char*>(buffers.output) + stored * (p.output_quantization ? 1 : 4);

@@ -42,6 +42,14 @@ struct Elementwise {
   const float* slopes = nullptr;  // PReLU's, where nothing is quantized
 };
 
+// The epilogue that takes real values to an output. The caller multiplies its scale and bias by `factor`.
+struct Requantization {
+  QuantEpilogue epilogue;
+  float factor = 1;
+};
+Requantization requantization(std::optional<Quantization> output, std::optional<Quantization> residual,
+                              const Activation& activation);
+
 class Pass {
  public:
   Pass(const Context& context, Elementwise problem);
@@ -61,16 +69,11 @@ class Pass {
   Elementwise problem_;
   int64_t channels_ = 0;
   bool quantized_ = false;
+  Requantization requantization_;
+  std::vector<int32_t> offsets_;  // these are for each channel, if anything is quantized
+  std::vector<float> scales_, shifts_;
 };
 
 Prepared prepare_elementwise(const Context& context, const Elementwise& problem);
-
-// The epilogue that takes real values to an output. The caller multiplies its scale and bias by `factor`.
-struct Requantization {
-  QuantEpilogue epilogue;
-  float factor = 1;
-};
-Requantization requantization(std::optional<Quantization> output, std::optional<Quantization> residual,
-                              const Activation& activation);
 
 }  // namespace torch_ext

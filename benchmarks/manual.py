@@ -1,0 +1,91 @@
+"""Writes the tables of docs/performance.md from the benchmarks' JSON: `python -m benchmarks.manual`.
+
+A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benchmarks/<name>.json` is missing is kept.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+RESULTS, DOCS = Path("build/benchmarks"), Path("docs")
+CLEAR_LOSS = 0.9  # one run moves by as much
+MOST_LOSSES = 12
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> list[str]:
+    names = list(header)
+    return [f"| {' | '.join(cells)} |" for cells in (names, ["---"] * len(names), *rows)]
+
+
+def _machine(record: dict[str, Any]) -> str:
+    limits = record.get("limits")
+    more = f"; FMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, {limits['bandwidth'] / 1e9:.0f} GB/s" if limits else ""
+    return f"{record['machine']}{more}."
+
+
+def _against(figure: float, target: float | None) -> str:
+    return f"{figure:.2f}" + ("" if target is None or figure >= target else f", short of {target:.3g}")
+
+
+def operators(record: dict[str, Any]) -> list[str]:
+    groups = [(row["group"], _against(row["ratio"], row["target"]), f"{row['worst']:.2f}") for row in record["groups"]]
+    losses = sorted((row for row in record["rows"] if row["ratio"] < CLEAR_LOSS), key=lambda row: row["ratio"])
+    losses = [row for row in losses if "a copy" not in row["peers"]]
+    lines = _table(["Group", "Figure", "Worst row"], groups)
+    if not losses:
+        return lines
+    worst = [(row["group"], row["name"], f"{row['ratio']:.2f}") for row in losses[:MOST_LOSSES]]
+    count = f"A peer clearly wins {len(losses)} of {len(record['rows'])} rows. The worst:"
+    return [*lines, "", count, "", *_table(["Group", "Row", "Figure"], worst)]
+
+
+def networks(record: dict[str, Any]) -> list[str]:
+    kinds: dict[str, dict[str, dict[Any, float]]] = {}
+    targets = {}
+    for row in record["rows"]:
+        _, precision, kind = row["group"].split(" ", 2)
+        figures = kinds.setdefault(kind, {}).setdefault(row["name"], {})
+        figures[precision, "peers"], targets[kind, (precision, "peers")] = row["ratio"], row["target"]
+        figures[precision, "own"] = row["beside"].get("our float32", 0) / row["seconds"] or row["seconds"] * 1e3
+    columns = [("float32", "peers"), ("int16", "own"), ("int16", "peers"), ("int8", "own"), ("int8", "peers")]
+    rows = []
+    for kind, members in kinds.items():
+        values = {column: [each[column] for each in members.values() if column in each] for column in columns}
+        means = (_against(geometric_mean(v), targets.get((kind, c))) if v else "" for c, v in values.items())
+        rows.append([f"**{kind}**", "", *(mean and f"**{mean}**" for mean in means)])
+        for name, figures in members.items():
+            cells = (f"{figures[c]:.2f}" if c in figures else "" for c in [("float32", "own"), *columns])
+            rows.append([name, *cells])
+    header = ["Network", "float32, ms", "over peers", "int16 over our float32", "over peers"]
+    return _table([*header, "int8 over our float32", "over peers"], rows)
+
+
+def precisions(record: dict[str, Any]) -> list[str]:
+    cells: dict[str, list[str]] = {}
+    for row in record["rows"]:
+        cells.setdefault(f"{row['engine']}, {row['precision']}", []).append(f"{row['speed']:.2f}; {row['error']:.1e}")
+    shutil.copy(RESULTS / "precisions.png", DOCS)
+    names = dict.fromkeys(row["network"] for row in record["rows"])
+    return _table(["Speed; error", *names], ([name, *figures] for name, figures in cells.items()))
+
+
+TABLES = {"precisions": precisions, "networks": networks, "operators": operators, "sweep": operators}
+
+
+def main() -> None:
+    page = DOCS / "performance.md"
+    text = page.read_text()
+    for name, make in TABLES.items():
+        if (path := RESULTS / f"{name}.json").exists():
+            record = json.loads(path.read_text())
+            body = "\n".join([_machine(record), "", *make(record)])
+            text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", lambda _, body=body: f"{body}\n", text)
+    page.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+#include "base/system.h"
+
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace torch_ext {
+
+int64_t system_l2_bytes() { return sysconf(_SC_LEVEL2_CACHE_SIZE); }
+
+bool system_has_arm_dot_product() {
+#ifdef __aarch64__
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+void system_prefer_huge_pages(void* start, size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }
+
+}  // namespace torch_ext

@@ -296,7 +296,7 @@ def test_a_gather_gives_zeros_for_a_place_outside_its_input():
 
 @pytest.mark.parametrize("name", ["silu", "gelu"])
 def test_a_coarse_activation_stays_near_the_exact_one(target, name):
-    x = torch.cat([torch.linspace(-12, 12, 5000), torch.tensor([-1e9, 1e3])])
-    zero = torch.zeros(len(x), dtype=torch.uint8)  # a residual of bytes makes it a quantized pass
+    x = torch.cat([torch.linspace(-12, 12, 5000), torch.tensor([-1e9, 1e3])]).view(1, -1, 1, 1)
+    zero = torch.zeros_like(x, dtype=torch.uint8)  # a residual of bytes makes it a quantized pass
     y = ops.fused_elementwise([x], [pair(1, 0)], None, None, zero, f"coarse_{name}")
     assert ((y - getattr(torch.nn.functional, name)(x)).abs() <= 2e-3 * x.abs().clamp(max=1)).all()

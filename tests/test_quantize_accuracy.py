@@ -159,6 +159,9 @@ def test_a_state_dict_decides_the_precisions():
         fresh.load_state_dict(mix.state_dict())
         assert_same(fresh(x), mix(x))
         assert_same(torch.jit.script(fresh)(x), mix(x))
+    for mix in mixes:  # as safetensors gives it back: sorted, and without metadata
+        fresh.load_state_dict(dict(sorted(mix.state_dict().items())))
+        assert error(fresh(x)[0], mix(x)[0]) < 0.02
     with pytest.raises(RuntimeError, match="other precisions"):
         pickle.loads(pickle.dumps(fresh)).load_state_dict(mixes[1].state_dict())
 
@@ -339,8 +342,13 @@ def by_pt2e(convert):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "train",
-    [lambda: by_modules("x86"), lambda: by_modules("qnnpack"), by_fx, lambda: by_pt2e(False), lambda: by_pt2e(True)],
-    ids=["seven bits", "one weight scale", "fx", "pt2e", "converted pt2e"],
+    [
+        pytest.param(lambda: by_modules("x86"), id="seven bits"),
+        pytest.param(lambda: by_modules("qnnpack"), id="one weight scale"),
+        pytest.param(by_fx, id="fx"),
+        pytest.param(lambda: by_pt2e(False), id="pt2e"),
+        pytest.param(lambda: by_pt2e(True), id="converted pt2e", marks=pytest.mark.slow),
+    ],
 )
 def test_a_trained_model_keeps_its_own_scales(train):
     model, x = train(), 1.5 * torch.randn(4, 3, 32, 32)

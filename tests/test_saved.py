@@ -73,3 +73,13 @@ def test_a_model_that_was_pickled_in_place_is_still_fast():
     model = LOADERS["pickle.pt"](SAVED / "excited.in_place.v2.pickle.pt")
     assert_gives_its_sample(model, "excited.in_place.v2")
     assert torch_ext.report(model).startswith("100%")
+
+
+@pytest.mark.parametrize("name", [name for name in stored("state_dict.pt") if name.endswith(".int8")])
+def test_an_old_int8_state_dict_gives_what_the_old_pickle_does(name):
+    x, architecture = torch.randn(2, 3, 16, 16), name.split(".")[0]
+    state, old = torch.load(SAVED / f"{name}.state_dict.pt"), LOADERS["pickle.pt"](SAVED / f"{name}.pickle.pt")
+    fresh = torch_ext.quantize(ready(MODELS[architecture]()), [x])
+    fresh.load_state_dict(state)
+    assert list(fresh.state_dict()) == list(state)
+    assert_near(fresh(x), old(x), 2e-2 if architecture == "transformer" else 1e-5)

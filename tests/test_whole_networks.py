@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Lambda, assert_same_behaviour, stages_run
+from networks import Lambda, assert_same_behaviour, operators_run, stages_run
 from support import assert_near, assert_same
 from torch import nn
 
@@ -266,3 +266,25 @@ def test_cutting_windows_and_joining_them_are_one_copy_each():
     for form in (fast, torch.jit.script(fast), optimize(copy.deepcopy(model), inplace=True)):
         for other in (x, torch.randn(1, 4, 14, 21), torch.randn(3, 4, 10, 13)):
             assert_same_behaviour(form, model, other)
+
+
+def with_a_grid(m, x):
+    mask = x.new_zeros(x.shape[2:])
+    mask[1:, :-2] = 1
+    grid = F.interpolate(m.b.weight[None, :, :, 0], x.shape[2:], mode="bicubic") * mask
+    return m.a(x) * grid, mask
+
+
+@torch.no_grad()
+def test_what_depends_only_on_sizes_is_kept_until_they_or_a_weight_change():
+    model, x = Lambda(with_a_grid, a=nn.Conv2d(4, 6, 1), b=nn.Conv2d(5, 6, 3)), torch.randn(IMAGE)
+    fast = optimize(model, (x,))
+    for each in (x, x, torch.randn(OTHER[IMAGE]), x):
+        assert_same_behaviour(fast, model, each)
+        for output in fast(each):
+            output.fill_(torch.nan)
+        assert "aten::upsample_bicubic2d" not in operators_run(fast, each)
+    model.b.weight.neg_()
+    fast.load_state_dict(optimize(model, (x,)).state_dict())
+    for form in (fast, copy.deepcopy(fast), torch.jit.trace(fast, (x,)), torch.export.export(fast, (x,)).module()):
+        assert_same_behaviour(form, model, x)

@@ -358,7 +358,7 @@ class Planner {
       values_[linear].made = true;
     }
     add(std::move(stage), linears);
-    plan_.stages.back().to = whole;
+    plan_.stages.back().to = std::move(whole);
     return true;
   }
 

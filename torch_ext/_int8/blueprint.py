@@ -1,10 +1,11 @@
 """Lets a `state_dict` decide each layer's precision, since the data that it was made with decided them.
 
-Its buffer `precisions` holds the version of the rules, the precision of what is no layer, and then that of each layer.
-One without that buffer follows the rules of format version 1.
+Its metadata lists the version of the rules, the precision of what is no layer, and then that of each layer. Metadata
+without that list means the rules of format version 1. Where all metadata was dropped, the weights' dtypes tell.
 """
 
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from torch_ext._int8.recipe import Recipe, mark_kept
 from torch_ext._int8.rewrite import Int8Rewriter
 from torch_ext._passes import nodes
 from torch_ext._runtime.build import graph_module
+from torch_ext._runtime.emit import buffer_prefix
 from torch_ext._runtime.format import FORMAT_VERSION
 from torch_ext._runtime.migration import rename_version_1
-from torch_ext._runtime.modules import PRECISIONS, OptimizedModule
+from torch_ext._runtime.modules import VERSION_1, OptimizedModule
 
 CODES = ("float32", "int16", "int8")
 
@@ -53,11 +55,21 @@ class Blueprint:
 
     def attach(self, module: OptimizedModule, prepared: fx.Graph, recipe: Recipe) -> None:
         chosen = [recipe.rest, *(recipe.precision_of(layer.node) for layer in layers_of(prepared))]
-        module.register_buffer(PRECISIONS, torch.tensor([FORMAT_VERSION, *map(CODES.index, chosen)], dtype=torch.uint8))
-        module._blueprint = self
+        module._precisions, module._blueprint = [FORMAT_VERSION, *map(CODES.index, chosen)], self
+
+    def _guessed(self, state: dict[str, Any], prefix: str) -> list[int]:
+        """Nothing tells int16 from float32, so the exact one is taken."""
+        stems = {
+            re.sub(r"^layer_|_\d+$", "", key.removeprefix(prefix))
+            for key, value in state.items()
+            if key.startswith(prefix) and getattr(value, "dtype", None) == torch.int8
+        }
+        layers = layers_of(Recipe(self._kept).prepared(self._part.graph, self._name))
+        names = (re.sub(r"^layer_", "", f"{buffer_prefix(layer.node)}_weight") for layer in layers)
+        return [FORMAT_VERSION, 0, *(CODES.index("int8" if name in stems else "float32") for name in names)]
 
     def _graph(self, codes: list[int]) -> fx.Graph | None:
-        if codes == [1]:
+        if codes == VERSION_1:
             graph = nodes.copy_of(self._part.graph)
             mark_kept(graph, self._name, self._kept)
             layers = [each.node for each in layers_of(graph) if nodes.packet(each.node) in OPERATORS]
@@ -73,17 +85,18 @@ class Blueprint:
         recipe.summaries = {node.meta["key"]: Summary() for node in graph.nodes}
         return recipe.rewritten(graph)
 
-    def fitted(self, state: dict[str, Any], prefix: str) -> OptimizedModule | None:
-        """A module, without weights yet, that the whole state fits. Old names in `state` are brought up to date."""
-        codes = state.get(prefix + PRECISIONS, torch.ones(1, dtype=torch.uint8))
+    def _fitted(self, state: dict[str, Any], prefix: str, codes: list[int]) -> OptimizedModule | None:
         with for_inference():
-            if (graph := self._graph(codes.flatten().tolist())) is None:
+            if (graph := self._graph(codes)) is None:
                 return None
             module = graph_module(dataclasses.replace(self._part, graph=graph))
-        buffers: Any = module._buffers
-        if prefix + PRECISIONS not in state and not rename_version_1(state, prefix, buffers, module._literals):
+        module._precisions = codes
+        if codes == VERSION_1 and not rename_version_1(state, prefix, module._buffers, module._literals):  # type: ignore[arg-type]
             return None
-        if any(getattr(state.get(prefix + name), "shape", None) != each.shape for name, each in buffers.items()):
-            return None
-        module.register_buffer(PRECISIONS, state.setdefault(prefix + PRECISIONS, codes).clone())
-        return module
+        return module if module._fits(state, prefix) else None
+
+    def fitted(self, state: dict[str, Any], prefix: str, codes: list[int] | None) -> OptimizedModule | None:
+        """A module, without weights yet, that the whole state fits. Old names in `state` are brought up to date."""
+        if codes is not None:
+            return self._fitted(state, prefix, codes)
+        return self._fitted(state, prefix, self._guessed(state, prefix)) or self._fitted(state, prefix, VERSION_1)

@@ -16,7 +16,6 @@ from torch_ext._runtime.build import graph_module
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.in_place import accelerate
 from torch_ext._runtime.interface import filled
-from torch_ext._runtime.modules import function_from
 
 
 class _StandIn(nn.Module):
@@ -86,7 +85,7 @@ class InPlaceForm:
                 return tuple(nodes.evaluate(prepared, inputs, self._visit))
             if built[0] is not self._recipe:
                 emitter = Emitter(self._recipe.rewritten(prepared), [f"input_{n}" for n in range(len(inputs))])
-                built[:] = self._recipe, function_from(emitter.function()), list(emitter.buffers.values())
+                built[:] = self._recipe, emitter.eager(), list(emitter.buffers.values())
             return built[1](built[2], *inputs)
 
         return graph, run

@@ -12,7 +12,7 @@ from torch import fx
 
 from torch_ext._library import ops
 from torch_ext._passes import attention, epilogues, gathers, heads, nodes, norms, recurrent, resize, views, volumes
-from torch_ext._passes.steps import add_step, channel_dim
+from torch_ext._passes.steps import add_step, channel_dim, is_float
 
 aten = torch.ops.aten
 SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
@@ -121,8 +121,16 @@ def _as_slice(node: fx.Node) -> fx.Node | None:
     return None
 
 
+def _as_zeros(node: fx.Node) -> fx.Node | None:
+    """It then depends on sizes alone."""
+    source, size, dtype, layout, device, _ = node.kwargs.values()
+    if not is_float(source) or layout is not None or device is not None:
+        return None
+    return nodes.add(node, aten.zeros.default, size, dtype=dtype or torch.float32, device=torch.device("cpu"))
+
+
 RULES: list[dict[Any, nodes.Rule]] = [
-    {aten.reshape.default: _shuffle},
+    {aten.reshape.default: _shuffle, aten.new_zeros.default: _as_zeros},
     {aten.reshape.default: _as_flatten, operator.getitem: _as_slice, ops.avg_pool2d.default: _pool_first},
     # Patterns of several nodes, before those are taken one by one.
     attention.RULES,

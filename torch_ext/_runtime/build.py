@@ -29,7 +29,9 @@ def _checks(part: Capture) -> list[str]:
 
 def graph_module(part: Capture) -> OptimizedModule:
     emitter = Emitter(part.graph, part.interface.names, _checks(part))
-    module = OptimizedModule.from_source(emitter.method(part.interface.outputs), emitter.function())
+    module = OptimizedModule.from_source(
+        emitter.method(part.interface.outputs), emitter.function(), emitter.remembering()
+    )
     for name, tensor in emitter.buffers.items():
         module.register_buffer(name, tensor)
     module._literals = frozenset(emitter.literals)

@@ -21,7 +21,6 @@ from torch_ext._passes.pipeline import run_passes
 from torch_ext._passes.precision import Precision, set_precision
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.layouts import storages
-from torch_ext._runtime.modules import function_from
 from torch_ext._runtime.weights import Watch, interned
 
 
@@ -75,7 +74,7 @@ class CompiledGraph:
             else:
                 graph, function = self._precision.finish(graph)
             emitter = Emitter(graph, [f"input_{index}" for index in self._variables])
-            function = function or function_from(emitter.function())
+            function = function or emitter.eager()
         given = storages(weights)
         buffers = [each if storages(each) <= given else interned(each) for each in emitter.buffers.values()]
         # The packed form of a weight that is used as it is would outlive a change that only the watch can see.

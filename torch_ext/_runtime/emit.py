@@ -3,6 +3,8 @@
 import math
 import operator
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from torch_ext._passes.isolate import own, owners_that_copy
 from torch_ext._passes.join import joined
 from torch_ext._passes.steps import engine_step
 from torch_ext._runtime.interface import Slot
-from torch_ext._runtime.modules import without_overloads
+from torch_ext._runtime.memo import Memo
+from torch_ext._runtime.modules import function_from, without_overloads
+from torch_ext._runtime.sized import recall, with_recalls
 from torch_ext._runtime.stretches import with_programs
 
 aten = torch.ops.aten
@@ -50,8 +54,12 @@ TEMPLATES: dict[Any, str] = {
 ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def _function(header: str, lines: list[str]) -> str:
-    return "".join([f"def forward({header}):\n", *(f"    {line}\n" for line in lines)])
+def buffer_prefix(node: fx.Node) -> str:
+    return re.sub(r"\W", "_", node.meta.get("layer") or "layer")
+
+
+def _function(header: str, lines: list[str], name: str = "forward") -> str:
+    return "".join([f"def {name}({header}):\n", *(f"    {line}\n" for line in lines)])
 
 
 def _guarded_from_torchscript(
@@ -86,6 +94,24 @@ class Emitter:
         body = [*self.checks, *self._steps(self._graph), f"return ({self._outputs()})"]
         return _function(", ".join(["_buffers: List[Tensor]", *self.inputs]), body)
 
+    def remembering(self) -> str | None:
+        """The same function for eager calls alone, with a Memo for its first argument, if there is anything to keep."""
+        if (graph := with_recalls(self._graph)) is None:
+            return None
+        self._scripted, sources = False, []
+        for index, node in enumerate(graph.find_nodes(op="call_function", target=recall)):
+            sizes = [f"size_{n}" for n in range(len(node.args))]
+            body = [*self._steps(node.meta["recipe"], sizes), "return _output_0"]
+            used = sorted({int(each) for each in re.findall(r"_buffers\[(\d+)\]", "\n".join(body))})
+            node.meta["call"] = f"_make_{index}, _buffers, {used}"
+            sources.append(_function(", ".join(["_buffers", *sizes]), body, f"_make_{index}"))
+        body = [*self.checks, *self._steps(graph), f"return ({self._outputs()})"]
+        return "".join([*sources, _function(", ".join(["_memo", "_buffers", *self.inputs]), body)])
+
+    def eager(self) -> Callable[..., Any]:
+        source = self.remembering()
+        return function_from(self.function()) if source is None else partial(function_from(source), Memo())
+
     def method(self, outputs: Any) -> str:
         """It returns built-in containers shaped like `outputs`."""
         self._scripted = True
@@ -101,8 +127,9 @@ class Emitter:
     def _outputs(self) -> str:
         return "".join(f"_output_{index}, " for index in range(len(self._graph.output_node().args[0])))  # type: ignore[arg-type]
 
-    def _steps(self, graph: fx.Graph) -> list[str]:
-        self._names = dict(zip(graph.find_nodes(op="placeholder"), self.inputs, strict=True))
+    def _steps(self, graph: fx.Graph, inputs: list[str] | None = None) -> list[str]:
+        names = self.inputs if inputs is None else inputs
+        self._names = dict(zip(graph.find_nodes(op="placeholder"), names, strict=True))
         lines = []
         last_reads, copying = nodes.last_reads(graph), owners_that_copy(graph)
         for index, node in enumerate(graph.nodes):
@@ -117,9 +144,11 @@ class Emitter:
         return lines
 
     def _call(self, node: fx.Node) -> str:
+        if node.target is recall:
+            return f"_memo({', '.join([node.meta['call'], *(self._value(size, 'size') for size in node.args)])})"
         args, kwargs = nodes.call_arguments(node)
         labels = list(node.kwargs) or ["constant"] * len(args)
-        prefix = re.sub(r"\W", "_", node.meta.get("layer") or "layer")
+        prefix = buffer_prefix(node)
         parts = [self._value(value, f"{prefix}_{label}") for value, label in zip(args, labels, strict=False)]
         if self._scripted:
             parts, kwargs = _guarded_from_torchscript(node, args, parts, kwargs)

@@ -19,26 +19,33 @@ from torch_ext._packing import KeepsPackedWeights
 from torch_ext._runtime.format import FORMAT_VERSION, check_version
 from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
 from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of
+from torch_ext._runtime.memo import Memo
 from torch_ext._runtime.migration import rename_version_1
 from torch_ext._runtime.whole import WholeModel
 
 MOST_CAUSES = 4  # that a part remembers, since each names a size
-PRECISIONS = "precisions"  # the buffer in which a quantized module records them
+VERSION_1 = [1]  # stands for the precisions of a quantized module that follows the rules of that format
 
 
 class OptimizedModule(KeepsPackedWeights, WholeModel):
     """Runs generated source over buffers that hold plain weights."""
 
-    _sources: tuple[str, str]  # of `forward`, and of `_function`
+    _sources: tuple[str, ...]  # of `forward`, of `_function` and, if there is one, of `_remembering`
     _function: Any
+    _remembering: Any = None
     _literals = frozenset[str]()  # the buffers that the architecture alone decides
-    _blueprint: Any = None  # of a quantized module
+    _precisions: list[int] | None = None  # of a quantized module; its blueprint explains them
+    _blueprint: Any = None
     _version = FORMAT_VERSION  # a state_dict records it
 
     @classmethod
-    def from_source(cls, method: str, function: str) -> "OptimizedModule":
+    def from_source(cls, method: str, function: str, remembering: str | None = None) -> "OptimizedModule":
         members = {"forward": function_from(method), "_function": staticmethod(function_from(function))}
-        return type("OptimizedModule", (cls,), {**members, "_sources": (method, function)})().eval()
+        members["_sources"] = method, function
+        if remembering is not None:
+            members["_sources"] += (remembering,)
+            members["_remembering"] = staticmethod(function_from(remembering))
+        return type("OptimizedModule", (cls,), members)().eval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__
@@ -53,10 +60,17 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
     def train(self, mode: bool = True) -> "OptimizedModule":
         return super().train(False)  # batch norm is folded, and dropout is gone
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._precisions is not None and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["precisions"] = list(self._precisions)
+
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         check_version(metadata.get("version", 1), "state_dict")
-        if PRECISIONS in self._buffers:
-            self._take_precisions(state, prefix)
+        if self._precisions is not None:
+            self._take_precisions(
+                state, prefix, metadata.get("precisions", VERSION_1 if "version" in metadata else None)
+            )
         fits = {key.removeprefix(prefix) for key in state if key.startswith(prefix)} == self._buffers.keys()
         if not fits and metadata.get("version", 1) == 1:
             fits = rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
@@ -68,14 +82,19 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
     def _become(self, other: "OptimizedModule") -> None:
         self.__class__, self._buffers, self._literals = type(other), other._buffers, other._literals
 
-    def _take_precisions(self, state: Any, prefix: str) -> None:
-        given = state.get(prefix + PRECISIONS)
-        if given is not None and torch.equal(given, self.get_buffer(PRECISIONS)):
+    def _fits(self, state: Any, prefix: str) -> bool:
+        given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        return given.keys() == self._buffers.keys() and all(
+            getattr(given[name], "shape", None) == buffer.shape for name, buffer in self.named_buffers()
+        )
+
+    def _take_precisions(self, state: Any, prefix: str, given: list[int] | None) -> None:
+        if given == self._precisions or (given is None and self._fits(state, prefix)):
             return
-        if self._blueprint is not None and (fitted := self._blueprint.fitted(state, prefix)) is not None:
+        if self._blueprint is not None and (fitted := self._blueprint.fitted(state, prefix, given)) is not None:
             self._become(fitted)
-            vars(self)["_refitted"] = True
-        elif given is not None:
+            vars(self).update(_precisions=fitted._precisions, _refitted=True)
+        elif given not in (None, VERSION_1):
             raise RuntimeError(
                 "torch_ext: this state_dict holds layers of other precisions. Load it, whole, into a fresh result of "
                 "quantize for the same model and keep_float."
@@ -88,6 +107,10 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
                 function = torch.jit.script(function_from(without_overloads(self._sources[1])))
             except RuntimeError as error:  # it is stricter about types than Python
                 raise RuntimeError("torch_ext: TorchScript cannot express this model; use torch.export") from error
+        elif self._remembering is not None and not torch.compiler.is_compiling():
+            function = functools.partial(
+                self._remembering, vars(self).get("_memo") or vars(self).setdefault("_memo", Memo())
+            )
         return function(list(self._buffers.values()), *inputs)
 
     def __reduce__(self) -> Any:

@@ -16,7 +16,16 @@ OTHER_SIZE = "a size that the first graph cannot take, and that was captured ane
 class WholeModel(torch.nn.Module):
     """Pickles of format version 1 lack these attributes, and so do the graphs of parts."""
 
-    __jit_ignored_attributes__ = ("_interface", "_original", "_lost", "_idle_arguments", "_fallbacks", "_blueprint")
+    __jit_ignored_attributes__ = (
+        "_interface",
+        "_original",
+        "_lost",
+        "_idle_arguments",
+        "_fallbacks",
+        "_blueprint",
+        "_memo",
+        "_precisions",
+    )
     _interface: Interface
     _original: Original | None = None
     _lost = frozenset[str]()  # the model's methods and submodules

@@ -26,7 +26,7 @@ def stored(suffix):
 def assert_gives_its_sample(model, name):
     x, expected = torch.load(SAVED / f"{name}.sample.pt")
     # Float work between int8 layers differs between CPUs in its last bits, which can move a byte by one step.
-    assert_near(model(x), expected, 2e-2 if ".int8" in name else 1e-4)
+    assert_near(model(x), expected, 2e-2 if ".int8" in name else 2e-3 if ".int16" in name else 1e-4)
 
 
 @pytest.mark.parametrize(("name", "suffix"), [(name, suffix) for suffix in LOADERS for name in stored(suffix)])

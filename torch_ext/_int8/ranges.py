@@ -59,6 +59,7 @@ class Summary:
     range: Quantization = Quantization()
     too_wide: bool = False
     channels: Tensor | None = None  # the least, the largest and the mean value of each
+    rows: int = 0  # that those were taken over
 
 
 def _bins(values: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class Statistics:
         self.largest = torch.zeros(2)  # of those
         self.channels: Any = None
         self.low = self.high = 0.0
-        self.batches = 0
+        self.batches = self.rows = 0
 
     def add(self, tensor: Tensor, name: str) -> None:
         if tensor.numel() == 0:
@@ -109,7 +110,7 @@ class Statistics:
         if self.channels is not None and self.channels.shape == new.shape:
             lows, highs, means = self.channels
             new = torch.stack([lows.minimum(new[0]), highs.maximum(new[1]), means.lerp(new[2], 1 / self.batches)])
-        self.channels = new
+        self.channels, self.rows = new, self.rows + len(rows)
 
     def summary(self, clips: bool) -> Summary:
         first, second = self.largest.tolist()
@@ -119,7 +120,8 @@ class Statistics:
         low, high = max(self.low, -peak), min(self.high, peak)
         keeps_all = is_rare or not clips or high - low < NARROWEST_RANGE
         channels = None if self.channels is None else self.channels.clamp(-peak, peak)
-        return Summary(covering(low, high) if keeps_all else self._least_squares(low, high), too_wide, channels)
+        chosen = covering(low, high) if keeps_all else self._least_squares(low, high)
+        return Summary(chosen, too_wide, channels, self.rows)
 
     def _least_squares(self, low: float, high: float) -> Quantization:
         """The part of this range with the least squared error, from rounding and clipping together."""

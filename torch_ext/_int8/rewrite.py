@@ -100,8 +100,10 @@ class Int8Rewriter:
         layers = [layer for layer in layers if layer.source is source]
         if is_added or not layers or not nodes.has_sure_rank(source) or len(nodes.shape(source)) not in (2, 3, 4):
             return None
-        channels = self.summary_of(source).channels
-        return weights.smoothing(torch.zeros(3, layers[0].weight.size(1)) if channels is None else channels, layers)
+        summary = self.summary_of(source)
+        if len(nodes.shape(source)) == 2:  # a classifier's features stand out only for the classes that calibration saw
+            summary = dataclasses.replace(summary, channels=None)
+        return weights.smoothing(summary, layers)
 
     def _weights(self, node: fx.Node) -> weights.Int8Weights:
         layer = self.plan.layers[node]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_ext._int8.layers import Layer
-from torch_ext._int8.ranges import Quantization, covering
+from torch_ext._int8.ranges import Quantization, Summary, covering
 
+FEWEST_ROWS = 100  # that show what a channel is like
 GRID_TOLERANCE = 1e-3  # of a step; folding a batch norm leaves about 1e-5
 GLANCED_WEIGHTS = 48  # of each output, which nearly always show its grid
 
@@ -32,9 +33,11 @@ class Smoothing:
     range: Quantization
 
 
-def smoothing(channels: Tensor, readers: list[Layer]) -> Smoothing:
+def smoothing(summary: Summary, readers: list[Layer]) -> Smoothing:
     """Channels that stand out are centred and shrunk, the more so the smaller their weights are. None is stretched."""
-    lows, highs, _ = channels
+    if summary.channels is None or summary.rows < FEWEST_ROWS:
+        return Smoothing(torch.ones(readers[0].weight.size(1)), torch.zeros(readers[0].weight.size(1)), summary.range)
+    lows, highs, _ = summary.channels
     usual = torch.maximum(-lows, highs).median().clamp(min=1e-20)
     middles = (lows + highs) / 2
     centres = torch.where(middles.abs() > usual, middles, 0)

@@ -21,10 +21,11 @@ constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
 
-constexpr double kRoundCost = 6;    // of a vector of inputs, to int16
-constexpr double kSectionCost = 6;  // of finding the step of a rounded section
-constexpr double kUnroundCost = 3;  // for each accumulator and section
-constexpr double kCallCost = 200;   // of one product of a Winograd point and a panel, however small
+constexpr double kRoundCost = 8;        // of a vector of inputs, to int16
+constexpr double kSectionCost = 6;      // of finding the step of a rounded section
+constexpr double kUnroundCost = 3;      // for each accumulator and section
+constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
+constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
 
 constexpr double kCachedShare = 0.5;  // of L2, for weights that stay there
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
@@ -146,7 +147,8 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const double transform = request.unit == 1 && request.panel_vectors < 4 ? kSpilledTransformCost : kTransformCost;
-  return product_cost(request, work, tiles, weights) + refetch + calls * kCallCost +
+  return product_cost(request, work, tiles, weights) + refetch +
+         calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +
          points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +
          transformed * input_vectors * points * (transform + kCopyCost / 2) +
          tiles * work.groups * work.vectors * points * (transform + kTileStartCost) +

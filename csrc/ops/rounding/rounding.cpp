@@ -7,9 +7,11 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kLongestSection = kChunkDepth * Rounded::kUnit;  // the error grows with the root of the length
+// The error grows with the root of the length. A block of attention's keys must be one section.
+constexpr int64_t kLongestSection = 320;
 constexpr int64_t kLine = kCacheLine / sizeof(int16_t);
 constexpr float kLeastFactor = 1e-9F;  // of a balance; squares of less could be subnormal, and slow
+constexpr float kUsualSpread = 16;     // of a share, either way from the median
 
 }  // namespace
 
@@ -18,10 +20,17 @@ Sections::Sections(int64_t run_length)
       count_(ceil_div(run_length, kLongestSection)),
       length_(round_up(ceil_div(run_length, count_), count_ == 1 ? Rounded::kUnit : kLine / 2)) {}
 
+// Were all inputs of one size, the root of its share would be each one's best factor. Where a share is far from the
+// others, its input is likelier to be as far off the other way.
 void finish_balance(float* balance, int64_t run_length) {
+  if (std::isnan(balance[0])) return std::fill(balance, balance + 2 * run_length, NAN);  // it spoils every row
   const float largest = std::max(*std::max_element(balance, balance + run_length), kLeastFactor);
+  float* const sorted = balance + run_length;
+  for (int64_t k = 0; k < run_length; ++k) sorted[k] = balance[k] = std::max(balance[k] / largest, kLeastFactor);
+  std::nth_element(sorted, sorted + run_length / 2, sorted + run_length);
+  const float median = sorted[run_length / 2];
   for (int64_t k = 0; k < run_length; ++k) {
-    balance[k] = std::max(balance[k] / largest, kLeastFactor);  // NaN stays, and spoils every row
+    balance[k] /= std::sqrt(std::clamp(balance[k] / median, 1 / kUsualSpread, kUsualSpread));
     balance[run_length + k] = 1 / balance[k];
   }
 }

@@ -4,7 +4,6 @@ A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benc
 """
 
 import json
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -83,7 +82,8 @@ def main() -> None:
         if (path := RESULTS / f"{name}.json").exists():
             record = json.loads(path.read_text())
             body = "\n".join([_machine(record), "", *make(record)])
-            text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", lambda _, body=body: f"{body}\n", text)
+            before, start, rest = text.partition(f"<!-- {name} -->\n")
+            text = f"{before}{start}{body}\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text)
 
 

@@ -12,13 +12,14 @@ void Int8Call::run(const ConvShape& shape, const QuantEpilogue& epilogue, const 
   std::copy(weight_zero_points.begin(), weight_zero_points.end(),
             std::copy(input_zero_points.begin(), input_zero_points.end(), use.data()));
   const auto kept = keep_weights ? packings_of(weight, use) : nullptr;
-  const ConvProblem<Pairs> problem{.shape = shape,
-                                   .input = {static_cast<const uint8_t*>(input.const_data_ptr()), layouts.input,
-                                             reinterpret_cast<const uint8_t*>(use.data()), signed_input},
-                                   .filter = {weight.const_data_ptr(), layouts.weight,
-                                              weight.scalar_type() == at::kChar, weight_zero_points.data(), kept.get()},
-                                   .epilogue = epilogue,
-                                   .output = layouts.output};
+  const ConvProblem<Int16Pairs> problem{
+      .shape = shape,
+      .input = {static_cast<const uint8_t*>(input.const_data_ptr()), layouts.input,
+                reinterpret_cast<const uint8_t*>(use.data()), signed_input},
+      .filter = {weight.const_data_ptr(), layouts.weight, weight.scalar_type() == at::kChar, weight_zero_points.data(),
+                 kept.get()},
+      .epilogue = epilogue,
+      .output = layouts.output};
   const Context context = aten_context();
   convolve(context, *as_operator(op, [&] { return prepare_int8_conv(context, problem); }), problem);
 }

@@ -139,7 +139,7 @@ Elementwise Layers::elementwise(int64_t index, const std::vector<Layout>& inputs
                                 const Terms& terms) const {
   const Step& step = program_.steps[index];
   const Extents extents = extents_of(shapes_[index]);
-  std::vector<Operand> operands;
+  std::vector<ElementwiseInput> operands;
   size_t described = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Shape<int64_t>& shape = shapes_[step.inputs[i]];

@@ -73,12 +73,12 @@ void with_output(const QuantEpilogue& epilogue, Run run) {
   run(static_cast<int32_t*>(epilogue.output));
 }
 
-// A format names the types along a product. One multiply takes kUnit Operands and kUnit Weights for
-// each lane of Sums. Real is the float type in which weights are rearranged.
+// A format names the types along a product. A tensor holds Inputs, which kernels read as KernelInputs. One multiply
+// takes kUnit of those and kUnit Weights for each lane of Sums. Real is the float type in which weights are rearranged.
 template <class T>
 struct FloatFormat {
   using Input = T;
-  using Operand = T;
+  using KernelInput = T;
   using Weight = T;
   using Sum = T;
   using Real = T;
@@ -87,22 +87,22 @@ struct FloatFormat {
   static constexpr bool kInteger = false;
 };
 
-template <class OperandType, class WeightType>
+template <class KernelInputType, class WeightType>
 struct IntegerFormat {
   using Input = uint8_t;
-  using Operand = OperandType;
+  using KernelInput = KernelInputType;
   using Weight = WeightType;
   using Sum = int32_t;
   using Real = float;
   using Epilogue = QuantEpilogue;
-  static constexpr int kUnit = sizeof(Sum) / sizeof(Operand);
+  static constexpr int kUnit = sizeof(Sum) / sizeof(KernelInput);
   static constexpr bool kInteger = true;
 };
 
 // Floats that are rounded to 16 bits for one product. Each run of a row, and of a panel's columns, is led by one more
 // unit: the float that one of its integers stands for. Sums become floats again at the end of each run.
 struct Rounded {
-  using Operand = int16_t;
+  using KernelInput = int16_t;
   using Weight = int16_t;
   using Sum = float;
   using Epilogue = FloatEpilogue<float>;
@@ -111,7 +111,7 @@ struct Rounded {
 
 using Float32 = FloatFormat<float>;
 using Float64 = FloatFormat<double>;
-using Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates
-using Quads = IntegerFormat<uint8_t, int8_t>;   // VNNI
+using Int16Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates
+using ByteQuads = IntegerFormat<uint8_t, int8_t>;    // VNNI
 
 }  // namespace torch_ext

@@ -5,9 +5,6 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
-// Six rows of this many vectors leave registers for one row of weights and a broadcast.
-inline constexpr int kPanelVectors = kRegisters / 8;
-
 // Narrower tiles are taller, to hide the multiply's latency. Eight row pointers fill the scalar registers.
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
@@ -28,7 +25,7 @@ struct Prefetch {
 // Fetches the start of the next tile's rows. The hardware's prefetcher takes over from there.
 template <class F>
 inline void prefetch_rows(const GemmJob<F>& job, Range rows) {
-  constexpr int64_t kLine = 64 / sizeof(typename F::Operand);
+  constexpr int64_t kLine = 64 / sizeof(typename F::KernelInput);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t k = 0; k < smaller(job.run_length, 8 * kLine); k += kLine)
       prefetch(job.input + job.input_rows[row] + k);
@@ -52,7 +49,7 @@ inline void store_sums(Tile<V, Rows, Cols>& tile, const GemmJob<F>& job, int64_t
 // Adds the product of one run, which starts at `k` in each row, to the tile. `weights` moves past it.
 template <class F, int Rows, int Cols>
 inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>& job,
-                           const typename F::Operand* const (&rows)[Rows], int64_t k,
+                           const typename F::KernelInput* const (&rows)[Rows], int64_t k,
                            const typename F::Weight*& weights, Prefetch& next) {
   using V = Products<F>;
   constexpr int kVectorWeights = kLanesOf<V> * F::kUnit;
@@ -89,7 +86,7 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
 // Makes the tile the product of Rows rows, from `first` on, plus the job's earlier sums if it has any.
 template <class F, int Rows, int Cols>
 inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first, Prefetch& next) {
-  const typename F::Operand* rows[Rows];
+  const typename F::KernelInput* rows[Rows];
   unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first + row]; });
   const typename F::Weight* weights = job.weights;
   const int64_t* run = job.runs;

@@ -21,7 +21,7 @@ struct TilePlace {
 // elements, which is how a convolution needs no im2col buffer: a run is a tap, or a row of taps.
 template <class F>
 struct GemmJob {
-  const typename F::Operand* input = nullptr;
+  const typename F::KernelInput* input = nullptr;
   const int64_t* input_rows = nullptr;
   int64_t rows = 0;
   const int64_t* runs = nullptr;

@@ -9,8 +9,8 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
-// Rounding a run of up to 512 adds at most 12 to a norm, and 32712 * 65412 < 2^31. The split is uneven so that a row's
-// norm bounds its elements too, and nobody need look for the largest.
+// Rounding n values adds at most sqrt(n) / 2 to a norm: under 12 for a section. And 32712 * 65412 < 2^31. The split is
+// uneven so that a row's norm bounds its elements too, and nobody need look for the largest.
 inline constexpr float kRowNorm = 32'700;
 inline constexpr float kColumnNorm = 65'400;
 
@@ -130,7 +130,7 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
 [[gnu::flatten]] inline void weigh_rows(const FloatPanel& shared, float* shares) {
   constexpr float kLargestSum = 1e20F;  // so that a column's step, times any int32, stays finite
   const FloatPanel panel = shared;
-  with_constant<kRegisters / 8>(panel.width / kLanes<float>, [&](auto vectors) {
+  with_constant<kPanelVectors>(panel.width / kLanes<float>, [&](auto vectors) {
     constexpr int kCols = decltype(vectors)::value;
     const auto at = [&](int64_t k, int col) {
       return magnitude(load<Floats>(panel.weights + k * panel.width + col * kLanes<float>));

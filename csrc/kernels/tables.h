@@ -26,16 +26,16 @@ namespace torch_ext::TORCH_EXT_TARGET {
 
 template <class F, int... WinogradTiles>
 constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradTiles...>) {
-  return {
-      kLanes<typename F::Sum>,
-      kPanelVectors,
-      gemm<F>,
-      any_depthwise<F>,
-      planar<F>,
-      finish_rows<typename F::Sum>,
-      prefetch_place<typename F::Epilogue>,
-      {{Winograd<WinogradTiles>::template filter<typename F::Real>,
-        Winograd<WinogradTiles>::template input<typename F::Operand>, Winograd<WinogradTiles>::template output<F>}...}};
+  return {kLanes<typename F::Sum>,
+          kPanelVectors,
+          gemm<F>,
+          any_depthwise<F>,
+          planar<F>,
+          finish_rows<typename F::Sum>,
+          prefetch_place<typename F::Epilogue>,
+          {{Winograd<WinogradTiles>::template filter<typename F::Real>,
+            Winograd<WinogradTiles>::template input<typename F::KernelInput>,
+            Winograd<WinogradTiles>::template output<F>}...}};
 }
 
 template <class T>
@@ -74,10 +74,12 @@ constexpr CommonKernels common_kernels() {
           transpose_matrix<Double>};
 }
 
-template <class Packed = Quads>
+template <class Packed = ByteQuads>
 constexpr IntegerKernels integer_kernels() {
-  IntegerKernels kernels{
-      product_kernels<Pairs>(std::integer_sequence<int, 0>{}), {}, gemm<Rounded>, kQuadDot == QuadDot::signed_bytes};
+  IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, 0>{}),
+                         {},
+                         gemm<Rounded>,
+                         kQuadDot == QuadDot::signed_bytes};
   if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   return kernels;
 }

@@ -33,7 +33,7 @@ inline constexpr int kWinogradTileCount = sizeof(kWinogradTiles) / sizeof(Winogr
 template <class F>
 struct WinogradKernels {
   void (*filter)(const WinogradFilterJob<typename F::Real>&) = nullptr;
-  void (*input)(const WinogradInputJob<typename F::Operand>&) = nullptr;
+  void (*input)(const WinogradInputJob<typename F::KernelInput>&) = nullptr;
   void (*output)(const WinogradOutputJob<F>&) = nullptr;
 };
 
@@ -102,8 +102,8 @@ struct CommonKernels {
 };
 
 struct IntegerKernels {
-  ProductKernels<Pairs> pairs;
-  ProductKernels<Quads> quads;  // empty without a dot product of bytes
+  ProductKernels<Int16Pairs> pairs;
+  ProductKernels<ByteQuads> quads;  // empty without a dot product of bytes
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
   bool signed_quads = false;
 };

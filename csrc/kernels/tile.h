@@ -6,6 +6,9 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
+// Six rows of this many vectors leave registers for one row of weights and a broadcast.
+inline constexpr int kPanelVectors = kRegisters / 8;
+
 template <class V, int Rows, int Cols>
 struct Tile {
   V at[Rows][Cols];

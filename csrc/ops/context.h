@@ -30,9 +30,9 @@ struct Context {
 
   template <class F>
   const ProductKernels<F>& products() const {
-    if constexpr (std::is_same_v<F, Pairs>) {
+    if constexpr (std::is_same_v<F, Int16Pairs>) {
       return target->integer->pairs;
-    } else if constexpr (std::is_same_v<F, Quads>) {
+    } else if constexpr (std::is_same_v<F, ByteQuads>) {
       return target->integer->quads;
     } else {
       return floats<typename F::Sum>().product;

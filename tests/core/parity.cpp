@@ -101,11 +101,11 @@ void check_convolution(bool int16 = false) {
     }
   });
   if constexpr (sizeof(Input) == 1) {
-    const ConvProblem<Pairs> problem{shape,
-                                     {x.data(), from, zeros.data()},
-                                     {w.data(), filter, true, weight_zeros.data()},
-                                     {.output = y.data(), .activation = {}},
-                                     to};
+    const ConvProblem<Int16Pairs> problem{shape,
+                                          {x.data(), from, zeros.data()},
+                                          {w.data(), filter, true, weight_zeros.data()},
+                                          {.output = y.data(), .activation = {}},
+                                          to};
     convolve(context(), *prepare_int8_conv(context(), problem), problem);
   } else {
     const ConvProblem<FloatFormat<Sum>> problem{

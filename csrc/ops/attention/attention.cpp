@@ -13,6 +13,7 @@ namespace {
 
 // These are fixed, so that no blocking changes a bit.
 constexpr int64_t kMostKeys = 320;  // of a block; its keys, values and scores stay in L2
+static_assert(kMostKeys <= kLongestSection, "a causal mask shortens the run of a block, which only one section allows");
 constexpr int64_t kScoreRows = 48;  // that are scored at a time
 constexpr int64_t kMostRows = 384;  // of a task, which packs each block of keys once
 constexpr int64_t kFewQueries = 3;  // packing would cost them more than it saves

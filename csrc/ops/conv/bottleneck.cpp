@@ -161,7 +161,9 @@ Prepared prepare_bottleneck(const Targeted<F>& expand, const Targeted<F>& depthw
 }
 
 template Prepared prepare_bottleneck(const Targeted<Float32>&, const Targeted<Float32>&, const Targeted<Float32>*);
-template Prepared prepare_bottleneck(const Targeted<Pairs>&, const Targeted<Pairs>&, const Targeted<Pairs>*);
-template Prepared prepare_bottleneck(const Targeted<Quads>&, const Targeted<Quads>&, const Targeted<Quads>*);
+template Prepared prepare_bottleneck(const Targeted<Int16Pairs>&, const Targeted<Int16Pairs>&,
+                                     const Targeted<Int16Pairs>*);
+template Prepared prepare_bottleneck(const Targeted<ByteQuads>&, const Targeted<ByteQuads>&,
+                                     const Targeted<ByteQuads>*);
 
 }  // namespace torch_ext

@@ -28,7 +28,7 @@ Prepared prepare_transposed_conv(const Context& context, const ConvProblem<Float
 
 // Sums (x - zx)(w - zw) exactly. The input's padding_pixel holds zx, and the epilogue's offset, if
 // any, an int32 bias. Throws std::invalid_argument if a sum could pass int32.
-Prepared prepare_int8_conv(const Context& context, const ConvProblem<Pairs>& problem);
+Prepared prepare_int8_conv(const Context& context, const ConvProblem<Int16Pairs>& problem);
 
 // A layer of a quantized model: activation(sum * input scale * weight_scale + bias + residual).
 struct QuantizedConv {

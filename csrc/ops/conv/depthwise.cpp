@@ -82,7 +82,7 @@ Prepared prepare_depthwise(const Context& context, const ConvProblem<F>& problem
 
 template Prepared prepare_depthwise<Float32>(const Context&, const ConvProblem<Float32>&);
 template Prepared prepare_depthwise<Float64>(const Context&, const ConvProblem<Float64>&);
-template Prepared prepare_depthwise<Pairs>(const Context&, const ConvProblem<Pairs>&);
-template Prepared prepare_depthwise<Quads>(const Context&, const ConvProblem<Quads>&);
+template Prepared prepare_depthwise<Int16Pairs>(const Context&, const ConvProblem<Int16Pairs>&);
+template Prepared prepare_depthwise<ByteQuads>(const Context&, const ConvProblem<ByteQuads>&);
 
 }  // namespace torch_ext

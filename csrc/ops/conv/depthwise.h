@@ -86,7 +86,7 @@ class Depthwise {
   }
 
  private:
-  // An integer unit holds rows of a depthwise filter, channels of a group in Quads, and one weight in grouped Pairs.
+  // An integer unit holds rows of a depthwise filter. In a group, ByteQuads hold channels, Int16Pairs one weight.
   bool units_of_channels() const { return F::kUnit == 1 || (F::kUnit == 4 && shape_.group_inputs() > 1); }
   int64_t unit_depth() const { return shape_.group_inputs() == 1 ? filter_rows_ : 1; }
 

@@ -31,7 +31,7 @@ Problem with_rows_joined(Problem problem) {
 
 template <class F>
 class Direct {
-  using Operand = typename F::Operand;
+  using KernelInput = typename F::KernelInput;
   using Weight = typename F::Weight;
 
   struct Pack {
@@ -81,8 +81,9 @@ class Direct {
     constexpr double kPatchShare = 3.0 / 16;  // of L2, for a box's input, beside a chunk of weights
     constexpr int64_t kFewestPixels = 64;     // in a box; with fewer, weights cannot arrive from L3 in time
     constexpr int64_t kMostPixels = 256;      // keeps the tables of rows in L1
-    const int64_t pixel_bytes = rounded_ ? depth_ * int64_t{sizeof(int16_t)}
-                                         : shape_.in_channels * int64_t{sizeof(Operand)} * shape_.pixels_per_output();
+    const int64_t pixel_bytes = rounded_
+                                    ? depth_ * int64_t{sizeof(int16_t)}
+                                    : shape_.in_channels * int64_t{sizeof(KernelInput)} * shape_.pixels_per_output();
     const Extents outputs = shape_.outputs();
     const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
     return {.extents = outputs,
@@ -98,7 +99,7 @@ class Direct {
   // True if the box reads no padding, and the kernel can take the input as it is.
   bool reads_in_place(const Box& box) const {
     const Layout& layout = problem_.input.layout;
-    if (!std::is_same_v<Operand, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
+    if (!std::is_same_v<KernelInput, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
       return false;
     if (run_taps_ > 1 && layout.strides[kWidth] != shape_.in_channels) return false;
     if (run_taps_ * shape_.group_inputs() % F::kUnit != 0) return false;
@@ -123,11 +124,11 @@ class Direct {
     int64_t* const runs = output_rows + pixels;
 
     Region region = region_under(shape_, box);
-    std::optional<Patch<Operand>> patch;
-    const Operand* input = nullptr;
+    std::optional<Patch<KernelInput>> patch;
+    const KernelInput* input = nullptr;
     Extents strides = problem_.input.layout.strides;
     if (reads_in_place(box)) {
-      input = reinterpret_cast<const Operand*>(source.data) + inputs.begin;
+      input = reinterpret_cast<const KernelInput*>(source.data) + inputs.begin;
       for (int axis = 0; axis < kAxes; ++axis) {
         input += region[axis].origin * strides[axis];
         region[axis].output_step = extents[axis] > 1 ? shape_.axes[axis].stride : 0;
@@ -213,7 +214,7 @@ class Direct {
       if (panel == slice.begin || output.staged())
         list_offsets(extents, output.strides(), output.origin(), output_rows);
       GemmJob<F> job = job_for(rows, {panel, panel + 1}, output, to, sums.data());
-      job.upcoming = rounded_->panel(panel + 1 < slice.end ? panel + 1 : slice.begin);
+      job.upcoming = rounded_->panel(panel_after(panel, slice));
       multiply_in_chunks(rounded.job(job, rounded_->panel(panel)), context_.target->integer->rounded_gemm);
       if (!ordinary) multiply_spoiled(job, rounded, weights, panel);
       output.flush(context_);

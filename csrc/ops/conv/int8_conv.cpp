@@ -16,7 +16,7 @@ constexpr double kWidenedCost = 1.2;  // beside the estimate, for widening the p
 
 // For a target whose dot product takes signed bytes only. Staging shifts a patch by 128, and so does the depthwise
 // kernel what it reads.
-void as_signed(ConvProblem<Quads>& problem, const Plan& plan, const WeightSummary& summary,
+void as_signed(ConvProblem<ByteQuads>& problem, const Plan& plan, const WeightSummary& summary,
                std::vector<int32_t>& offsets) {
   if (plan.algorithm != Algorithm::depthwise) problem.input.is_signed = !problem.input.is_signed;
   for (size_t k = 0; k < offsets.size(); ++k)
@@ -25,7 +25,7 @@ void as_signed(ConvProblem<Quads>& problem, const Plan& plan, const WeightSummar
 
 }  // namespace
 
-Int8Plan plan_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
+Int8Plan plan_int8_conv(const Context& context, ConvProblem<Int16Pairs> problem) {
   const ConvShape& shape = problem.shape;
   const auto summarize = [&] {
     return std::make_shared<const WeightSummary>(summarize_weights(context, shape, problem.filter, problem.input));
@@ -49,9 +49,9 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
   problem.epilogue.offset = offsets->data();
 
   const bool winograd_is_exact = summary.largest_magnitude * UINT8_MAX < kLargestWinogradSum;
-  const Plan widened = plan_convolution(plan_request<Pairs>(context, problem, winograd_is_exact ? 1 : 0));
+  const Plan widened = plan_convolution(plan_request<Int16Pairs>(context, problem, winograd_is_exact ? 1 : 0));
   if (context.target->integer->quads.gemm != nullptr && summary.fits_int8) {
-    const Plan packed = plan_convolution(plan_request<Quads>(context, problem, 0));
+    const Plan packed = plan_convolution(plan_request<ByteQuads>(context, problem, 0));
     if (packed.cost <= kWidenedCost * widened.cost) {
       if (context.target->integer->signed_quads) as_signed(problem, packed, summary, *offsets);
       return {problem, packed, true, {offsets}};
@@ -61,12 +61,13 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Pairs> problem) {
 }
 
 Prepared prepare_int8_plan(const Context& context, const Int8Plan& planned) {
-  Prepared layer = (planned.quads ? prepare_plan<Quads> : prepare_plan<Pairs>)(context, planned.problem, planned.plan);
+  Prepared layer =
+      (planned.quads ? prepare_plan<ByteQuads> : prepare_plan<Int16Pairs>)(context, planned.problem, planned.plan);
   planned.lend_terms(*layer);
   return layer;
 }
 
-Prepared prepare_int8_conv(const Context& context, const ConvProblem<Pairs>& problem) {
+Prepared prepare_int8_conv(const Context& context, const ConvProblem<Int16Pairs>& problem) {
   return prepare_int8_plan(context, plan_int8_conv(context, problem));
 }
 

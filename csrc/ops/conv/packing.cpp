@@ -133,9 +133,9 @@ void pack_runs(const Context& context, const ConvShape& shape, const Filter& fil
   template void pack_runs<F>(const Context&, const ConvShape&, const Filter&, FilterColumns, int64_t, F::Weight*);
 TORCH_EXT_INSTANTIATE(Float32)
 TORCH_EXT_INSTANTIATE(Float64)
-TORCH_EXT_INSTANTIATE(Pairs)
-TORCH_EXT_INSTANTIATE(Quads)
-template void interleave_units<Pairs>(const float*, int64_t, int64_t, int16_t*);
-template void interleave_units<Quads>(const float*, int64_t, int64_t, int8_t*);
+TORCH_EXT_INSTANTIATE(Int16Pairs)
+TORCH_EXT_INSTANTIATE(ByteQuads)
+template void interleave_units<Int16Pairs>(const float*, int64_t, int64_t, int16_t*);
+template void interleave_units<ByteQuads>(const float*, int64_t, int64_t, int8_t*);
 
 }  // namespace torch_ext

@@ -57,6 +57,9 @@ class FilterPanels {
   int64_t groups_, group_inputs_, group_outputs_, lanes_;
 };
 
+// What follows `panel` in a thread that walks `slice` for box after box.
+inline int64_t panel_after(int64_t panel, Range slice) { return panel + 1 < slice.end ? panel + 1 : slice.begin; }
+
 // Up to this many threads had better each pack a panel than pass it from one core's cache to another's.
 inline constexpr int64_t kPrivatePackings = 2;
 
@@ -83,10 +86,8 @@ class PanelWeights {
     return scratch.data();
   }
 
-  // The weights that follow `panel` in a thread that walks `slice` for box after box.
   const Weight* after(int64_t panel, Range slice) const {
-    if (!packed_) return nullptr;
-    return packed_ + offset(panel + 1 < slice.end ? panel + 1 : slice.begin);
+    return packed_ ? packed_ + offset(panel_after(panel, slice)) : nullptr;
   }
 
   bool known_finite() const { return packing_.known_finite; }

@@ -117,7 +117,7 @@ void gather_patch(const Context& context, const ConvShape& shape, const Source<T
 }
 
 // A channels-last patch of Operands, whose pixels lie `pixel_stride` apart. A vector may be read from any element.
-template <class Operand>
+template <class KernelInput>
 class Patch {
  public:
   template <class Input>
@@ -126,13 +126,13 @@ class Patch {
       : strides_(dense_strides(extents_of(region), pixel_stride)),
         size_(checked_product(strides_[kBatch], region[kBatch].size())),
         memory_(size_ + kSlack) {
-    Operand* operands = memory_.data();
+    KernelInput* operands = memory_.data();
     const int64_t size = size_;
-    std::fill_n(operands + size, kSlack, Operand{0});
+    std::fill_n(operands + size, kSlack, KernelInput{0});
     const uint8_t shift = source.is_signed ? 128 : 0;
-    if constexpr (std::is_same_v<Input, Operand>) {
+    if constexpr (std::is_same_v<Input, KernelInput>) {
       gather_patch(context, shape, source, region, channels, operands, {strides_, 1});
-      if constexpr (std::is_same_v<Operand, uint8_t>) {
+      if constexpr (std::is_same_v<KernelInput, uint8_t>) {
         if (source.is_signed) std::for_each(operands, operands + size, [shift](uint8_t& byte) { byte ^= shift; });
       }
     } else {
@@ -142,15 +142,15 @@ class Patch {
     }
   }
 
-  const Operand* data() const { return memory_.data(); }
+  const KernelInput* data() const { return memory_.data(); }
   const Extents& strides() const { return strides_; }
 
  private:
-  static constexpr int64_t kSlack = kCacheLine / sizeof(Operand);
+  static constexpr int64_t kSlack = kCacheLine / sizeof(KernelInput);
 
   Extents strides_;
   int64_t size_;
-  Scratch<Operand> memory_;
+  Scratch<KernelInput> memory_;
 };
 
 }  // namespace torch_ext

@@ -79,8 +79,8 @@ class Planar final : public ConvLayer<F> {
       const int64_t together = inputs % F::kUnit == 0 ? groups.size() : 1;
       for (int64_t group = groups.begin; group < groups.end; group += together) {
         const int64_t units = together * units_;
-        const Patch<typename F::Operand> patch(context_, shape_, input, region,
-                                               {group * inputs, (group + together) * inputs}, units * F::kUnit);
+        const Patch<typename F::KernelInput> patch(context_, shape_, input, region,
+                                                   {group * inputs, (group + together) * inputs}, units * F::kUnit);
         copy_matrix<Sum>(context_, {reinterpret_cast<const Sum*>(patch.data()), units, 1},
                          {planes + (group - groups.begin) * units_ * layout.channel_stride, 1, layout.channel_stride},
                          pixels, units);
@@ -178,7 +178,7 @@ Prepared prepare_planar(const Context& context, const ConvProblem<F>& problem) {
 
 template Prepared prepare_planar<Float32>(const Context&, const ConvProblem<Float32>&);
 template Prepared prepare_planar<Float64>(const Context&, const ConvProblem<Float64>&);
-template Prepared prepare_planar<Pairs>(const Context&, const ConvProblem<Pairs>&);
-template Prepared prepare_planar<Quads>(const Context&, const ConvProblem<Quads>&);
+template Prepared prepare_planar<Int16Pairs>(const Context&, const ConvProblem<Int16Pairs>&);
+template Prepared prepare_planar<ByteQuads>(const Context&, const ConvProblem<ByteQuads>&);
 
 }  // namespace torch_ext

@@ -58,7 +58,7 @@ Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan
     layer = prepare_planar<F>(context, problem);
   } else if (plan.algorithm == Algorithm::direct) {
     layer = prepare_direct<F>(context, problem);
-  } else if constexpr (!std::is_same_v<F, Quads>) {
+  } else if constexpr (!std::is_same_v<F, ByteQuads>) {
     layer = prepare_winograd<F>(context, problem, plan.tile);
   }
   layer->algorithm = algorithm_name(plan);

@@ -62,7 +62,7 @@ Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, 
   if (third != nullptr && !is_direct(chain[2])) return nullptr;
   const bool quads = chain[0].quads;
   if (std::ranges::any_of(chain, [&](const Int8Plan& each) { return each.quads != quads; })) return nullptr;
-  Prepared layer = (quads ? chain_in<Quads> : chain_in<Pairs>)(context, chain);
+  Prepared layer = (quads ? chain_in<ByteQuads> : chain_in<Int16Pairs>)(context, chain);
   for (size_t i = 0; layer && i < chain.size(); ++i) chain[i].lend_terms(*layer);
   return layer;
 }
@@ -70,8 +70,8 @@ Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, 
 Prepared prepare_pass_and_conv(const Context& context, const Elementwise& pass, const QuantizedConv& conv) {
   const Int8Plan planned = plan_of(context, conv);
   if (!is_pointwise(conv.shape) || !is_direct(planned)) return nullptr;
-  Prepared layer = planned.quads ? prepare_staged<Quads>(pass, {context, planned.problem})
-                                 : prepare_staged<Pairs>(pass, {context, planned.problem});
+  Prepared layer = planned.quads ? prepare_staged<ByteQuads>(pass, {context, planned.problem})
+                                 : prepare_staged<Int16Pairs>(pass, {context, planned.problem});
   if (layer) planned.lend_terms(*layer);
   return layer;
 }

@@ -63,7 +63,7 @@ Prepared prepare_staged(const Elementwise& pass, const Targeted<F>& pointwise) {
 }
 
 template Prepared prepare_staged(const Elementwise&, const Targeted<Float32>&);
-template Prepared prepare_staged(const Elementwise&, const Targeted<Pairs>&);
-template Prepared prepare_staged(const Elementwise&, const Targeted<Quads>&);
+template Prepared prepare_staged(const Elementwise&, const Targeted<Int16Pairs>&);
+template Prepared prepare_staged(const Elementwise&, const Targeted<ByteQuads>&);
 
 }  // namespace torch_ext

@@ -14,7 +14,8 @@ constexpr int64_t kBlockElements = 8 << 10;  // written by one input after anoth
 constexpr double kOperationsPerElement = 0.4;
 
 template <class T>
-RowsJob<T> rows_of(const void* data, const Operand& input, Range block, int64_t output_stride, int64_t channel) {
+RowsJob<T> rows_of(const void* data, const ElementwiseInput& input, Range block, int64_t output_stride,
+                   int64_t channel) {
   return {static_cast<const T*>(data) + block.begin * input.stride,
           input.stride,
           block.size(),
@@ -25,7 +26,7 @@ RowsJob<T> rows_of(const void* data, const Operand& input, Range block, int64_t 
 }
 
 bool is_flat(const Elementwise& problem) {
-  const Operand& input = problem.inputs[0];
+  const ElementwiseInput& input = problem.inputs[0];
   return problem.inputs.size() == 1 && problem.scale == nullptr && problem.shift == nullptr && !problem.gated &&
          problem.slopes == nullptr && input.stride == input.channels && problem.output_stride == input.channels;
 }
@@ -42,14 +43,14 @@ Pass flat_pass(const Context& context, Elementwise problem, int64_t rows, int64_
 
 Pass::Pass(const Context& context, Elementwise problem) : target_(context.target), problem_(std::move(problem)) {
   quantized_ = problem_.output_quantization || problem_.residual_quantization;
-  for (const Operand& input : problem_.inputs) {
+  for (const ElementwiseInput& input : problem_.inputs) {
     channels_ += input.channels;
     quantized_ |= input.quantization.has_value();
   }
   if (!quantized_) return;
   const Elementwise& p = problem_;
   requantization_ = requantization(p.output_quantization, p.residual_quantization, p.activation);
-  for (const Operand& input : p.inputs) {
+  for (const ElementwiseInput& input : p.inputs) {
     const Quantization from = input.quantization.value_or(Quantization{});
     offsets_.insert(offsets_.end(), input.channels, -from.zero_point);
     scales_.insert(scales_.end(), input.channels, from.scale);
@@ -76,7 +77,7 @@ void Pass::each_block(const Buffers& buffers, Range pixels, Visit visit) const {
   for (int64_t first = pixels.begin; first < pixels.end; first += step) {
     int64_t channel = 0;
     const void* const* data = buffers.inputs;
-    for (const Operand& input : problem_.inputs) {
+    for (const ElementwiseInput& input : problem_.inputs) {
       visit(*data++, input, channel, Range{first, smaller(pixels.end, first + step)});
       channel += input.channels;
     }
@@ -89,13 +90,14 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
   const int64_t stride = p.output_stride;
   const float* scale = p.gated ? static_cast<const float*>(buffers.gate) + image * channels_ : p.scale;
   if (!quantized_) {
-    return each_block(buffers, pixels, [&](const void* data, const Operand& input, int64_t channel, Range block) {
-      const auto* residual = static_cast<const float*>(buffers.residual);
-      kernels.float32.product.finish(
-          rows_of<float>(data, input, block, stride, channel),
-          {static_cast<float*>(buffers.output) + (block.begin - first_stored) * stride, scale, p.shift,
-           residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation, p.slopes});
-    });
+    return each_block(
+        buffers, pixels, [&](const void* data, const ElementwiseInput& input, int64_t channel, Range block) {
+          const auto* residual = static_cast<const float*>(buffers.residual);
+          kernels.float32.product.finish(
+              rows_of<float>(data, input, block, stride, channel),
+              {static_cast<float*>(buffers.output) + (block.begin - first_stored) * stride, scale, p.shift,
+               residual == nullptr ? nullptr : residual + block.begin * stride, 1, p.activation, p.slopes});
+        });
   }
   const Scratch<float> gated(p.gated ? channels_ : 0);
   for (int64_t c = 0; p.gated && c < channels_; ++c) gated[c] = scales_[c] * scale[c] * requantization_.factor;
@@ -103,7 +105,7 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
   epilogue.offset = offsets_.data();
   epilogue.scale = p.gated ? gated.data() : scales_.data();
   epilogue.bias = shifts_.data();
-  each_block(buffers, pixels, [&](const void* data, const Operand& input, int64_t channel, Range block) {
+  each_block(buffers, pixels, [&](const void* data, const ElementwiseInput& input, int64_t channel, Range block) {
     const int64_t stored = (block.begin - first_stored) * stride;
     epilogue.output = static_cast<char*>(buffers.output) + stored * (p.output_quantization ? 1 : 4);
     if (p.residual_quantization)

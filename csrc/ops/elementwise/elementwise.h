@@ -20,7 +20,7 @@ struct Quantization {
 // From two floats, or all four. Throws std::invalid_argument unless they can be those.
 Quantization checked_quantization(const char* name, const float* values, int64_t count);
 
-struct Operand {
+struct ElementwiseInput {
   int64_t channels = 0;
   int64_t stride = 0;                                       // from one pixel to the next
   std::optional<Quantization> quantization = std::nullopt;  // none for float32
@@ -29,7 +29,7 @@ struct Operand {
 // output = activation(joined inputs * scale + shift + residual). A call's gate takes the place of `scale`.
 // The residual lies like the output. It is bytes if anything is quantized, and floats otherwise.
 struct Elementwise {
-  std::vector<Operand> inputs;
+  std::vector<ElementwiseInput> inputs;
   int64_t images = 0;
   int64_t pixels = 0;  // in each image
   const float* scale = nullptr;

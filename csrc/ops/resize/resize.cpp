@@ -52,7 +52,8 @@ class Resizer {
         down_(samples_along(resize, kHeight)),
         across_(samples_along(resize, kWidth)) {
     if (!resize.bytes) return;
-    const auto conversion = [&](int64_t pixels, const Operand& from, int64_t stride, std::optional<Quantization> to) {
+    const auto conversion = [&](int64_t pixels, const ElementwiseInput& from, int64_t stride,
+                                std::optional<Quantization> to) {
       return Pass(context, {.inputs = {from},
                             .images = 1,
                             .pixels = pixels,

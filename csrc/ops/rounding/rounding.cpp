@@ -7,8 +7,6 @@
 namespace torch_ext {
 namespace {
 
-// The error grows with the root of the length. A block of attention's keys must be one section.
-constexpr int64_t kLongestSection = 320;
 constexpr int64_t kLine = kCacheLine / sizeof(int16_t);
 constexpr float kLeastFactor = 1e-9F;  // of a balance; squares of less could be subnormal, and slow
 constexpr float kUsualSpread = 16;     // of a share, either way from the median

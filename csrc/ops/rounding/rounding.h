@@ -6,6 +6,9 @@
 
 namespace torch_ext {
 
+inline constexpr int64_t kLongestSection = 320;  // the error grows with the root of the length
+static_assert(kLongestSection <= 512, "kernels/rounding.h leaves room for no more rounding");
+
 // Cuts a run of floats into sections of equal length, each of which gets steps of its own.
 class Sections {
  public:

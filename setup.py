@@ -1,4 +1,4 @@
-"""Builds the operator library and the Python module with ninja: in parallel, and only what changed.
+"""Builds the operator library and the Python module: in parallel, and only what changed.
 
 TORCH_EXT_TARGETS lists the targets to build, or is "all"; generic always is. TORCH_EXT_CXXFLAGS adds flags, and
 TORCH_EXT_BUILD_DIR keeps the objects of such a build apart.
@@ -7,10 +7,11 @@ TORCH_EXT_BUILD_DIR keeps the objects of such a build apart.
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from setuptools import Extension, setup
@@ -31,11 +32,14 @@ MACHINES = {"x86_64": X86_TARGETS, "aarch64": ARM_TARGETS}
 # Only tests run `emulated`, so it is built for compile time, and only when it is asked for.
 PORTABLE_TARGETS = {"generic": "", "emulated": "-O1 -fno-inline -Wno-psabi"}
 
+ROOT = Path(__file__).resolve().parent
 # No contraction: results must not depend on where the compiler finds an FMA. int8 sums wrap on purpose.
-FLAGS = "-std=c++20 -Icsrc -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv -Wall -Wextra"
+FLAGS = [
+    *shlex.split("-std=c++20 -fPIC -fvisibility=hidden -ffp-contract=off -fwrapv -Wall -Wextra"),
+    f"-I{ROOT}/csrc",
+    f"-ffile-prefix-map={ROOT}/=",
+]
 LIBRARY, MODULE = "torch_ext.libtorch_ext", "torch_ext._C"
-# pip puts ninja beside Python, which is on the PATH only in an activated environment.
-NINJA = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 
 
@@ -45,60 +49,68 @@ def target_flags(machine: str = platform.machine()) -> dict[str, str]:
     return {name: flags for name, flags in known.items() if name in (*wanted, "generic") or wanted == ["all"]}
 
 
-def source_flags(machine: str = platform.machine()) -> dict[Path, str]:
-    """Every source and its own flags, the slowest to compile first."""
-    flags = {Path(f"csrc/kernels/targets/{name}.cpp"): f"-O2 {isa}" for name, isa in target_flags(machine).items()}
-    includes = [*include_paths(), sysconfig.get_path("include")]
-    abi = int(torch.compiled_with_cxx11_abi())
-    with_torch = f"-O2 -ftree-vectorize -fopenmp -D_GLIBCXX_USE_CXX11_ABI={abi} " + shlex.join(
-        f"-isystem{path}" for path in includes
-    )
-    flags |= dict.fromkeys(sorted(Path("csrc/bindings").glob("*.cpp")), with_torch)
-    flags |= dict.fromkeys(sorted(Path("csrc/engine").glob("*.cpp")), "-O2")
-    return flags | dict.fromkeys(sorted([*Path("csrc/base").glob("*.cpp"), *Path("csrc/ops").rglob("*.cpp")]), "-O3")
+class Group(NamedTuple):
+    """Sources that share their flags."""
+
+    sources: list[Path]
+    flags: str
 
 
-def run_ninja(directory: Path, sources: dict[Path, str], links: dict[str, tuple[list[str], str]]) -> None:
-    """Compiles `sources`, and makes each of `links` from its inputs and flags. All paths are under `directory`."""
-    compiler, extra = os.environ.get("CXX", "c++"), os.environ.get("TORCH_EXT_CXXFLAGS", "")
-    lines = [
-        f"builddir = {directory}",
-        f"rule compile\n  command = {compiler} {FLAGS} $flags {extra} -MMD -MF $out.d -c $in -o $out",
-        "  depfile = $out.d\n  deps = gcc\n  description = $in",
-        f"rule link\n  command = {compiler} $in -o $out $flags {extra}\n  description = $out",
-    ]
-    for source, flags in sources.items():
-        lines.append(f"build {directory}/{source}.o: compile {source}\n  flags = {flags}")
-    for output, (inputs, flags) in links.items():
-        lines.append(
-            f"build {directory}/{output}: link {' '.join(f'{directory}/{name}' for name in inputs)}\n  flags = {flags}"
-        )
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / "build.ninja").write_text("\n".join(lines) + "\n")
-    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-    subprocess.run([NINJA, "-f", directory / "build.ninja", "-j", jobs], check=True)
+def _sources(*folders: str) -> list[Path]:
+    return sorted(source for folder in folders for source in Path("csrc", folder).rglob("*.cpp"))
 
 
-class NinjaBuild(BuildExtension):
-    """PyTorch's own build gives all sources one set of flags; here each target has its own."""
+def core_groups(machine: str = platform.machine()) -> dict[str, Group]:
+    """All that builds without torch, the slowest to compile first."""
+    targets = target_flags(machine).items()
+    kernels = {name: Group([Path(f"csrc/kernels/targets/{name}.cpp")], f"-O2 {isa}") for name, isa in targets}
+    return kernels | {"engine": Group(_sources("engine"), "-O2"), "ops": Group(_sources("base", "ops"), "-O3")}
 
-    def build_extensions(self) -> None:
-        directory = Path(os.environ.get("TORCH_EXT_BUILD_DIR", "build/release"))
-        sources, module = source_flags(), "csrc/bindings/python_module.cpp.o"
-        objects = [name for source in sources if (name := f"{source}.o") != module]
+
+def bindings() -> Group:
+    includes = shlex.join(f"-isystem{path}" for path in (*include_paths(), sysconfig.get_path("include")))
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return Group(_sources("bindings"), f"-O2 -ftree-vectorize -fopenmp {abi} {includes}")
+
+
+class GroupedBuild(BuildExtension):
+    """PyTorch's build gives all the sources of a call one set of flags, so each group is a call of its own."""
+
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.build_temp = os.environ.get("TORCH_EXT_BUILD_DIR", "build/release")
+        self.cxx = shlex.split(os.environ.get("CXX", "c++"))
+        self.extra_flags = shlex.split(os.environ.get("TORCH_EXT_CXXFLAGS", ""))
+
+    def compile(self, groups: dict[str, Group]) -> list[str]:
+        # Python's own flags differ between distributions, and some would slow the kernels.
+        self.compiler.set_executables(compiler_so=self.cxx)
+        self.compiler.set_include_dirs([])
+
+        def objects_of(name: str) -> list[str]:
+            flags = [*FLAGS, *shlex.split(groups[name].flags), *self.extra_flags]
+            sources = list(map(str, groups[name].sources))
+            return self.compiler.compile(sources, f"{self.build_temp}/{name}", extra_postargs=flags)
+
+        with ThreadPoolExecutor(int(os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0)))))) as pool:
+            return [path for paths in pool.map(objects_of, groups) for path in paths]
+
+    def link(self, inputs: list[str], output: Path, flags: str) -> None:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([*self.cxx, *inputs, "-o", output, *shlex.split(flags), *self.extra_flags], check=True)
+
+
+class PackageBuild(GroupedBuild):
+    def build_extension(self, extension: Extension) -> None:
+        if extension.name == MODULE:
+            return  # it is made with the library that it links
+        library, module = (Path(self.get_ext_fullpath(name)) for name in (LIBRARY, MODULE))
+        objects = self.compile(core_groups() | {"bindings": bindings()})
         # The operator library links no Python, so that a C++ program can load it.
-        torch_libraries = shlex.join(f"-L{path}" for path in library_paths()) + " -ltorch_cpu -lc10 -fopenmp"
-        library_flags = f"-shared -Wl,-soname,libtorch_ext.so -Wl,-rpath,'$$ORIGIN/../torch/lib' {torch_libraries}"
-        module_flags = "-shared -Wl,-rpath,'$$ORIGIN'"
-        run_ninja(
-            directory,
-            sources,
-            {"libtorch_ext.so": (objects, library_flags), "_C.so": ([module, "libtorch_ext.so"], module_flags)},
-        )
-        for extension in self.extensions:
-            output = Path(self.get_ext_fullpath(extension.name))
-            output.parent.mkdir(parents=True, exist_ok=True)
-            self.copy_file(str(directory / f"{extension.name.split('.')[-1]}.so"), str(output))
+        python_object = objects.pop([Path(path).stem for path in objects].index("python_module"))
+        libraries = shlex.join(f"-L{path}" for path in library_paths()) + " -ltorch_cpu -lc10 -fopenmp"
+        self.link(objects, library, f"-shared -Wl,-soname,{library.name} -Wl,-rpath,$ORIGIN/../torch/lib {libraries}")
+        self.link([python_object, str(library)], module, "-shared -Wl,-rpath,$ORIGIN")
 
     def run(self) -> None:
         super().run()
@@ -110,9 +122,11 @@ class NinjaBuild(BuildExtension):
 
 
 if __name__ == "__main__":
+    # pip puts ninja beside Python, which is on the PATH only in an activated environment.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     setup(
         ext_modules=[Extension(LIBRARY, []), Extension(MODULE, [])],
-        cmdclass={"build_ext": NinjaBuild},
+        cmdclass={"build_ext": PackageBuild},
         # ATen's ABI changes with each minor release.
         install_requires=[f"torch=={TORCH_MINOR}.*"],
     )

@@ -13,7 +13,7 @@ import setup
 
 def tidy(source: Path, flags: str) -> bool:
     flags = flags.replace("-fopenmp", "")  # clang-tidy's wheel has no omp.h
-    command = ["clang-tidy", "--quiet", str(source), "--", *shlex.split(f"{setup.FLAGS} {flags}")]
+    command = ["clang-tidy", "--quiet", str(source), "--", *setup.FLAGS, *shlex.split(flags)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -23,8 +23,8 @@ def tidy(source: Path, flags: str) -> bool:
 if __name__ == "__main__":
     # One target for each simd header. The others compile the same text.
     os.environ["TORCH_EXT_TARGETS"] = "sse,avx2_vnni,avx512"
-    sources = setup.source_flags()
-    sources |= dict.fromkeys(Path("tests/core").glob("*.cpp"), "")
-    sources[Path("examples/cpp/run_model.cpp")] = sources[Path("csrc/bindings/tensors.cpp")]
+    groups = [*setup.core_groups().values(), setup.bindings(), setup.Group([*Path("tests/core").glob("*.cpp")], "")]
+    sources = {source: group.flags for group in groups for source in group.sources}
+    sources[Path("examples/cpp/run_model.cpp")] = setup.bindings().flags
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         sys.exit(0 if all(list(pool.map(tidy, sources, sources.values()))) else 1)

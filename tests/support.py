@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -23,6 +25,22 @@ native.force_target("")
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
 CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this release of torch has no TorchScript")
+
+
+def scripted(module):
+    """A list, which is empty where there is no TorchScript."""
+    return [torch.jit.script(module)] if HAS_TORCHSCRIPT else []
+
+
+def traced(module, *inputs):
+    return [torch.jit.trace(module, inputs, strict=False)] if HAS_TORCHSCRIPT else []
+
+
+def as_saved(module):
+    """The graph alone, with no model behind it to capture anew."""
+    return torch.jit.script(module) if HAS_TORCHSCRIPT else pickle.loads(pickle.dumps(module))
 
 
 def assert_near(actual, reference, tolerance=None):

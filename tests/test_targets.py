@@ -45,7 +45,7 @@ def check_primitives(name, folder, compiler=("c++",), runner=()):
         f'{prelude}#include "{ROOT}/tests/core/simd_check.h"\nint main() {{ return torch_ext::{name}::check(); }}\n'
     )
     own = (setup.PORTABLE_TARGETS | setup.X86_TARGETS | setup.ARM_TARGETS)[name]
-    flags = [*setup.FLAGS.split(), "-O1", *own.split()]
+    flags = [*setup.FLAGS, "-O1", *own.split()]
     subprocess.run([*compiler, *flags, folder / "check.cpp", "-o", folder / "check"], cwd=ROOT, check=True)
     result = subprocess.run([*runner, folder / "check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -1,10 +1,11 @@
 """Builds and runs the checks of the core: `python -m tests.core.run native|threads|aarch64|clang`. Warnings fail."""
 
-import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+from setuptools import Distribution, Extension
 
 import setup
 
@@ -23,18 +24,26 @@ BUILDS = {
     "clang": ("clang++", "", "sse,avx2,avx2_vnni,avx512,avx512_vnni", [[]]),
 }
 
+
+class Check(setup.GroupedBuild):
+    def build_extension(self, extension):
+        program = Path(self.build_temp, f"check_{extension.name}")
+        groups = setup.core_groups("aarch64") if build == "aarch64" else setup.core_groups()
+        groups[f"tests_{extension.name}"] = setup.Group([Path(f"tests/core/{extension.name}.cpp")], "-O1")
+        self.link(self.compile(groups), program, "-pthread")
+        for runner in runners:
+            subprocess.run([*runner, program], check=True)
+
+
 if __name__ == "__main__":
-    compiler, flags, targets, runners = BUILDS[sys.argv[1]]
+    build = sys.argv[1]
+    compiler, flags, targets, runners = BUILDS[build]
     os.environ.update(
-        CXX=compiler, TORCH_EXT_CXXFLAGS=f"-Werror {flags}", TORCH_EXT_TARGETS=targets, TORCH_EXT_RECYCLE="0"
+        CXX=compiler,
+        TORCH_EXT_BUILD_DIR=f"build/core-{build}",
+        TORCH_EXT_CXXFLAGS=f"-Werror {flags}",
+        TORCH_EXT_TARGETS=targets,
+        TORCH_EXT_RECYCLE="0",
     )
-    every = setup.source_flags("aarch64") if sys.argv[1] == "aarch64" else setup.source_flags()
-    sources = {source: flags for source, flags in every.items() if "bindings" not in source.parts}
-    objects = [f"{source}.o" for source in sources]
-    checks = ["engine"] if sys.argv[1] == "threads" else ["parity", "engine"]
-    sources |= {Path(f"tests/core/{name}.cpp"): "-O1" for name in checks}
-    directory = Path("build", f"core-{sys.argv[1]}")
-    links = {name: ([*objects, f"tests/core/{name}.cpp.o"], "-pthread") for name in checks}
-    setup.run_ninja(directory, sources, links)
-    for runner, name in itertools.product(runners, checks):
-        subprocess.run([*runner, directory / name], check=True)
+    checks = [Extension(name, []) for name in (["engine"] if build == "threads" else ["parity", "engine"])]
+    Distribution({"ext_modules": checks, "cmdclass": {"build_ext": Check}}).run_command("build_ext")

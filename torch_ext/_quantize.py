@@ -92,7 +92,7 @@ def quantize(
     from torch_ext._int8.recipe import Recipe
     from torch_ext._int8.trained import with_fixed_quantizers
     from torch_ext._int8.tuning import Tuner
-    from torch_ext._runtime.in_place import accelerate, undone_on_error
+    from torch_ext._runtime.in_place import undone_on_error
 
     model = model if inplace else with_fixed_quantizers(model)
     check_model(model, "quantize")
@@ -104,7 +104,7 @@ def quantize(
         if (first := next(calls, None)) is None:
             raise ValueError("quantize: batches is empty; calibration needs at least one batch")
         _check_first_call(model, first)
-        form: Any
+        form: InPlaceForm | CopyingForm
         if inplace:
             form = InPlaceForm(model, recipe)
         else:
@@ -114,7 +114,4 @@ def quantize(
         tuner.calibrate(itertools.chain([first], calls), _length(batches), calibration == "auto", bool(max_error))
         tuner.move_what_bytes_cannot_hold()
         tuner.meet(max_error, model)
-        if not inplace:
-            return form.runner(tuner.finish())
-        accelerate(model, tuner.finish())
-        return model
+        return form.result(tuner.finish())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ext import _arguments
 from torch_ext._arguments import Ints, Padding
-from torch_ext._packing import KeepsPackedWeights
+from torch_ext._runtime.stale_packings import KeepsPackedWeights
 
 __all__ = ["Conv2d", "QuantizedConv"]
 

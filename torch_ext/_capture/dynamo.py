@@ -22,9 +22,12 @@ from torch_ext._capture.process import for_inference, quietly, seeded
 from torch_ext._capture.sizes import terms
 from torch_ext._capture.substitute import always_contiguous
 from torch_ext._passes import aliases, nodes
+from torch_ext._passes.writes import IN_PLACE_VIEWS
 
 LONGEST_QUESTION = 300  # terms
 LAYOUT_METHODS = ("is_contiguous", "stride", "dim_order")
+# Dynamo's record of an argument would show its shape after the change.
+RESHAPES_IN_PLACE = (*(each.__name__ for each in IN_PLACE_VIEWS), "resize_", "resize_as_", "set_", "as_strided_")
 
 
 @dataclass
@@ -169,7 +172,7 @@ def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced
         raise NotCapturable("it runs under autocast")
     if any(isinstance(x, Tensor) and (type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu) for x in examples):
         raise NotCapturable("it takes a tensor of a subclass, or on another device")
-    if any(getattr(node.target, "__name__", node.target) in IN_PLACE_VIEWS for node in module.graph.nodes):
+    if any(getattr(node.target, "__name__", node.target) in RESHAPES_IN_PLACE for node in module.graph.nodes):
         raise NotCapturable("it changes a tensor's shape in place")
     if any(map(_depends_on_values, module.graph.nodes)):
         raise NotCapturable("a size or a check depends on the values of a tensor")
@@ -197,7 +200,3 @@ def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced
         if _is_weight(placeholders[index], examples[index]) and _stays_inside(node)
     ]
     return Traced(graph, weights, grad_modes[-1].args[0] if grad_modes else None)
-
-
-# Dynamo's record of an argument would show its shape after the change.
-IN_PLACE_VIEWS = ("squeeze_", "unsqueeze_", "transpose_", "t_", "resize_", "resize_as_", "set_", "as_strided_")

@@ -16,6 +16,7 @@ from torch_ext._capture.copying import independent_copy, is_copyable
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.observe import agree, cloned, observe, run_example
 from torch_ext._capture.probes import probe
+from torch_ext._capture.process import seeded
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes import aliases, nodes, report
 from torch_ext._passes.fake_quantization import FAKE
@@ -57,6 +58,22 @@ def _copies_that_matter(raw: fx.Graph, rewritten: fx.Graph) -> set[fx.Node]:
     return {node for node in raw.nodes if nodes.packet(node) in aliases.MAY_COPY and node.meta["origin"] in pinned}
 
 
+def _reproduces(raw: Capture, part: Capture, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any) -> bool:
+    try:
+        result = run_example(StructuredModule(graph_module(part), part.interface), args, kwargs)
+    except NotCapturable:
+        raise
+    except (RuntimeError, IndexError):  # what held for the doubled example need not hold for the real one
+        return False
+    if agree(result, expected):
+        return True
+    # A fake quantizer turns our last bit into a whole step. PyTorch's kernels must then show that the capture is right.
+    if not any(node.target is FAKE for node in part.graph.nodes) or not agree(result, expected, 0.2):
+        return False
+    with seeded():
+        return agree(nodes.evaluate(raw.graph, cloned(raw.interface.tensors(args, kwargs))), with_slots(expected)[1])
+
+
 def rewrite(
     module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any, fix_batch: bool = False
 ) -> Capture:
@@ -68,14 +85,7 @@ def rewrite(
         for raw in capture(module, interface, given, fixed):
             part = dataclasses.replace(raw, graph=nodes.copy_of(raw.graph))
             run_passes(part.graph)
-            try:
-                result = run_example(StructuredModule(graph_module(part), interface), args, kwargs)
-            except NotCapturable:
-                raise
-            except (RuntimeError, IndexError):  # what held for the doubled example need not hold for the real one
-                continue
-            # A fake quantizer turns a last bit into a whole step.
-            if agree(result, expected, 0.2 if any(node.target is FAKE for node in part.graph.nodes) else 1e-2):
+            if _reproduces(raw, part, args, kwargs, expected):
                 break
         if not (unsound := probe(module, raw, given, _copies_that_matter(raw.graph, part.graph))):
             return part

@@ -5,19 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from torch_ext._runtime.layouts import known_size
+from torch_ext._runtime.layouts import known_size, tensors_in
 
 LEFT_FACTORS = {"matmul": "self", "mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
 
 
 def _elements(sizes: Any) -> int:
     return math.prod(map(known_size, sizes))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def multiply_adds(name: str, arguments: Mapping[str, Any], result: Any) -> int:
@@ -38,13 +33,13 @@ def multiply_adds(name: str, arguments: Mapping[str, Any], result: Any) -> int:
         "_native_multi_head_attention",
         "_transformer_encoder_layer_fwd",
     ):
-        source, *others = _tensors(list(arguments.values()))
+        source, *others = tensors_in(list(arguments.values()))
         return _elements(source.shape[:-1]) * sum(_elements(each.shape) for each in others if each.dim() == 2)
     return 0
 
 
 def elements(result: Any) -> int:
-    return sum(_elements(each.shape) for each in _tensors(result))
+    return sum(_elements(each.shape) for each in tensors_in(result))
 
 
 def layer_multiply_adds(module: nn.Module, args: Any, result: Any) -> int:

@@ -13,7 +13,7 @@ from torch_ext._int8.recipe import Recipe
 from torch_ext._int8.tuning import Call, Visit
 from torch_ext._passes import nodes
 from torch_ext._runtime.build import graph_module
-from torch_ext._runtime.emit import Emitter
+from torch_ext._runtime.emit import eager_function
 from torch_ext._runtime.in_place import accelerate
 from torch_ext._runtime.interface import filled
 
@@ -43,18 +43,23 @@ class CopyingForm:
         self._visit = visit  # type: ignore[assignment]
         return self._observed(*call[0], **call[1])
 
-    def runner(self, recipe: Recipe) -> nn.Module:
+    def _rewritten(self, recipe: Recipe) -> Partition:
         parts = {
             name: dataclasses.replace(part, graph=recipe.rewritten(self._prepared[name]))
             for name, part in self._whole.parts.items()
         }
+        return dataclasses.replace(self._whole, parts=parts)
 
+    def runner(self, recipe: Recipe) -> nn.Module:
+        return self._rewritten(recipe).assemble()
+
+    def result(self, recipe: Recipe) -> nn.Module:
         def build(name: str, part: Capture) -> nn.Module:
             module = graph_module(part)
             Blueprint(name, self._whole.parts[name], recipe.kept).attach(module, self._prepared[name], recipe)
             return module
 
-        result = dataclasses.replace(self._whole, parts=parts).assemble(build)
+        result = self._rewritten(recipe).assemble(build)
         vars(result)["report"] = "\n".join([vars(result)["report"], *recipe.notes])
         return result
 
@@ -76,6 +81,10 @@ class InPlaceForm:
         self._recipe, self._visit = recipe, None
         return self._model
 
+    def result(self, recipe: Recipe) -> nn.Module:
+        accelerate(self._model, recipe)
+        return self._model
+
     def finish(self, graph: fx.Graph) -> tuple[fx.Graph, Callable[..., Any]]:
         self.graphs.append(prepared := self._recipe.prepared(graph, None))
         built: list[Any] = [None]
@@ -84,8 +93,7 @@ class InPlaceForm:
             if self._visit is not None:
                 return tuple(nodes.evaluate(prepared, inputs, self._visit))
             if built[0] is not self._recipe:
-                emitter = Emitter(self._recipe.rewritten(prepared), [f"input_{n}" for n in range(len(inputs))])
-                built[:] = self._recipe, emitter.eager(), list(emitter.buffers.values())
+                built[:] = self._recipe, *eager_function(self._recipe.rewritten(prepared))
             return built[1](built[2], *inputs)
 
         return graph, run

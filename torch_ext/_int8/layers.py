@@ -80,9 +80,12 @@ def lower_volumes(graph: fx.Graph) -> None:
 
     def join(node: fx.Node) -> Any:
         source = nodes.first_input(node)
-        fields = steps.sole_source(source, node, "conv", "transposed_conv")
-        is_open = fields and source.target is steps.engine_step and not fields.keys() & {"activation", "statistics"}
-        if is_open and (joined := epilogues.RULES[node.target](node)) is not None:
+        is_open = epilogues.is_open(source, node, ("conv", "transposed_conv"), "statistics")
+        if (
+            is_open
+            and source.target is steps.engine_step
+            and (joined := epilogues.RULES[node.target](node)) is not None
+        ):
             _fold_statistics(joined)
             return joined
         return None

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._passes.steps import channel_dim
+
 # A value's bin is the top 16 bits of its float32: any range fits, to within 1%, and no bin ever moves.
 HALF = 1 << 15
 _EDGES = (
@@ -72,10 +74,6 @@ def _quantile(counts: Tensor, share: float) -> float:
     return float(_EDGES[2 + int(torch.searchsorted(running, share * running[-1]))])
 
 
-def channel_dim(rank: int) -> int:
-    return 1 if rank in (4, 5) else rank - 1
-
-
 class Statistics:
     def __init__(self) -> None:
         self.counts = torch.zeros(2 * HALF, dtype=torch.float32)  # positive magnitudes, then negative ones
@@ -104,7 +102,7 @@ class Statistics:
         self._add_channels(torch.atleast_1d(tensor))
 
     def _add_channels(self, tensor: Tensor) -> None:
-        rows = tensor.movedim(channel_dim(tensor.dim()), -1).reshape(-1, tensor.size(channel_dim(tensor.dim())))
+        rows = tensor.movedim(channel_dim(tensor), -1).reshape(-1, tensor.size(channel_dim(tensor)))
         usual = min(RARE[0] * _quantile(self.peaks, 0.75), torch.finfo(torch.float32).max)
         new = torch.stack([rows.amin(0), rows.amax(0), rows.clamp(-usual, usual).mean(0)])
         if self.channels is not None and self.channels.shape == new.shape:

@@ -75,9 +75,10 @@ class Recipe:
         layers = [layer.node for layer in chosen if can_be_int8(layer, trained)]
         if trained:
             return Int8Rewriter(TrainedPlan(graph, layers), lambda _: Summary())
+        plan = Int8Plan(graph, layers)
         # In place, a later graph may bring a layer its input by a way that calibration never took.
-        unknown = {node for node in Int8Plan(graph, layers).wanted() if node.meta["key"] not in self.summaries}
-        plan = Int8Plan(graph, [node for node in layers if unknown.isdisjoint(node.all_input_nodes)], unknown)
+        if unknown := {node for node in plan.wanted() if node.meta["key"] not in self.summaries}:
+            plan = Int8Plan(graph, [node for node in layers if unknown.isdisjoint(node.all_input_nodes)], unknown)
         return Int8Rewriter(plan, lambda node: self.summaries[node.meta["key"]])
 
     def rewritten(self, graph: fx.Graph) -> fx.Graph:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from torch_ext._int8 import weights
-from torch_ext._int8.layers import Layer
+from torch_ext._int8.layers import OPERATORS, Layer
 from torch_ext._int8.plan import BYTE_READERS, Int8Plan, TrainedPlan, Version1Plan
-from torch_ext._int8.ranges import Quantization, Summary, channel_dim, covering
+from torch_ext._int8.ranges import Quantization, Summary, covering
 from torch_ext._int8.trained import given_range
 from torch_ext._library import ops
 from torch_ext._passes import nodes, steps
 from torch_ext._passes.activations import ACTIVATION_ARGUMENTS
+from torch_ext._passes.join import concatenated
 
 aten = torch.ops.aten
 COARSE = {"silu": "coarse_silu", "gelu": "coarse_gelu", "gelu_tanh": "coarse_gelu"}  # for results that become bytes
@@ -59,7 +60,7 @@ class Int8Rewriter:
         layer, held = self.plan.layers[node], self.weights(node)
         source, residual = values[layer.source], values.get(layer.residual)
         if (smoothed := self.smoothing(layer.source)) is not None:
-            sizes = [-1, *[1] * (source.dim() - 1 - channel_dim(source.dim()))]
+            sizes = [-1, *[1] * (source.dim() - 1 - steps.channel_dim(source))]
             source = source * smoothed.scale.view(sizes) + smoothed.shift.view(sizes)
         if self.plan.adds_bytes(node, node in self.plan.scale_of):
             residual = self._range(layer.residual).rounded(values[layer.residual])
@@ -76,13 +77,10 @@ class Int8Rewriter:
     def _share_ranges(self) -> None:
         scale_of, groups, finest = self.plan.scale_of, dict[fx.Node, set[fx.Node]](), dict[fx.Node, float]()
         for node in filter(self.plan.passes.__contains__, self.plan.graph.nodes):
-            terms = nodes.arguments(node)
-            joins = terms["activation"] == "none" and all(
-                terms[name] is None for name in ("scale", "shift", "residual")
-            )
-            if not joins or not all(each in scale_of for each in (node, *terms["inputs"])):
+            parts = concatenated(node)
+            if not parts or not all(each in scale_of for each in (node, *parts)):
                 continue
-            owners = [scale_of[each] for each in (node, *terms["inputs"])]
+            owners = [scale_of[each] for each in (node, *parts)]
             group = {member for owner in owners for member in groups.get(owner, {owner})}
             lows, highs = zip(*(self._range(member).ends for member in group), strict=True)
             shared = covering(min(lows), max(highs))
@@ -149,7 +147,7 @@ class Int8Rewriter:
     def _layer(self, layer: Layer) -> fx.Node:
         node, held = layer.node, self.weights(layer.node)
         source, source_range = self._as_bytes(layer.source), self._range(layer.source).range
-        if nodes.packet(node) not in (ops.fused_conv2d, ops.fused_linear):
+        if nodes.packet(node) not in OPERATORS:
             return self._step(layer, source, source_range)
         operands = [source, source_range, held.integers, held.scale, held.bias]
         target, output = ops.quantized_linear.default, self._output(node)

@@ -20,6 +20,7 @@ from torch_ext._int8.ranges import Statistics
 from torch_ext._int8.recipe import Recipe, can_be_int8
 from torch_ext._int8.trained import is_trained
 from torch_ext._passes import nodes
+from torch_ext._runtime.layouts import tensors_in
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Visit = Callable[[fx.Node, dict[fx.Node, Any]], None]
@@ -44,19 +45,15 @@ class Form(Protocol):
     def runner(self, recipe: Recipe) -> Callable[..., Any]: ...
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def _samples(call: Call) -> int:
-    return next((len(tensor) for tensor in _tensors(call) if tensor.dim()), 1)
+    return next((len(tensor) for tensor in tensors_in(call) if tensor.dim()), 1)
 
 
 def largest_error(results: Iterable[tuple[Any, Any]]) -> float:
     """Over the outputs, of the relative error in the 2-norm over all the calls. Each result is (actual, expected)."""
     squares: dict[int, Tensor] = {}
     for actual, expected in results:
-        ours, theirs = _tensors(actual), _tensors(expected)
+        ours, theirs = tensors_in(actual), tensors_in(expected)
         if [each.shape for each in ours] != [each.shape for each in theirs]:
             return math.inf
         for index, (a, e) in enumerate(zip(ours, theirs, strict=True)):
@@ -110,7 +107,7 @@ class Tuner:
 
         for index, call in enumerate(calls):
             self._show(f"calibrating on batch {index + 1}{'' if total is None else f' of {total}'}")
-            if any(tensor.isnan().any() for tensor in _tensors(call)):
+            if any(tensor.isnan().any() for tensor in tensors_in(call)):
                 raise ValueError(f"quantize: calibration batch {index} holds a NaN")
             self._first = self._first if index else cloned(call)
             is_judged = index % HELD_OUT_EVERY == 1 and sum(map(_samples, self._judged)) < MOST_HELD_OUT
@@ -136,16 +133,13 @@ class Tuner:
         layers = [layer.node for layer in layers_of(graph) if self.recipe.precision_of(layer.node) == "int8"]
         return set() if trained else Int8Plan(graph, layers).wanted()
 
-    def _move(self, node: fx.Node, reason: str) -> None:
-        self.recipe.precisions[node.meta["key"]], self._reasons[node.meta["key"]] = "int16", reason
-
     def move_what_bytes_cannot_hold(self) -> None:
         recipe = self.recipe
         rewriters = {graph: recipe.rewriter(graph) for graph in self.form.graphs}
 
         def visit(node: fx.Node, values: dict[fx.Node, Any]) -> None:
-            rewriter = rewriters[node.graph]
-            if node not in rewriter.plan.layers or values[node].numel() == 0:
+            rewriter = rewriters.get(node.graph)
+            if rewriter is None or node not in rewriter.plan.layers or values[node].numel() == 0:
                 return
             actual, source = rewriter.simulated(node, values), rewriter.plan.layers[node].source
             recipe.errors[node.meta["key"]] = largest_error([(actual, values[node])])
@@ -154,9 +148,10 @@ class Tuner:
             if (node.meta.get("linear") and _token_error(actual, values[node]) > WORST_LINEAR_ERROR) or (
                 rewriter.smoothing(source) is None and recipe.summaries[source.meta["key"]].too_wide
             ):
-                self._move(node, "its input has outliers")
+                recipe.precisions[node.meta["key"]] = "int16"
+                self._reasons[node.meta["key"]] = "its input has outliers"
 
-        self.form.observe(cloned(self._first), lambda node, values: node.graph in rewriters and visit(node, values))  # type: ignore[arg-type, func-returns-value]
+        self.form.observe(cloned(self._first), visit)
 
     def _ranked(self, call: Call) -> list[Hashable]:
         """The int8 layers, those first that add most to the outputs' error for the work that they save."""
@@ -194,7 +189,7 @@ class Tuner:
             self._note_error(error, max_error)
         elif self._is_transformer():
             plain = independent_copy(model)
-            outputs = [each for each in _tensors(run_example(plain, *self._first)) if each.is_floating_point()]
+            outputs = [each for each in tensors_in(run_example(plain, *self._first)) if each.is_floating_point()]
             bound = TRANSFORMER_ERROR / (3 if any(x.dim() and x.size(-1) <= FEW_SCORES for x in outputs) else 1)
             calls = [self._first, *self._judged]
             self._climb(bound, plain, calls, f"to keep a transformer within {bound:.0%}", "int16")

@@ -8,13 +8,12 @@ from torch import Tensor, fx
 
 from torch_ext._passes import nodes, steps, views
 from torch_ext._passes.activations import ACTIVATIONS, ADD, DIV, MUL, SUB
-from torch_ext._passes.nodes import require
+from torch_ext._passes.nodes import NO_NEIGHBOUR, require
 
 aten = torch.ops.aten
 WEIGHTED = ("conv", "transposed_conv", "linear")
 BINARY: dict[Any, str] = {ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
 END_IN_AN_ACTIVATION = (*WEIGHTED, *BINARY.values(), "pass", "layer_norm", "rms_norm", "group_norm")
-NO_NEIGHBOUR = "there is no layer beside it that it can join"
 MORE_ACTIVATIONS: dict[Any, Any] = {
     aten.tanh.default: lambda _: ("tanh", 0.0, 0.0),
     aten.mish.default: lambda _: ("mish", 0.0, 0.0),
@@ -29,7 +28,8 @@ def _is_near_engine(value: Any) -> bool:
     return steps.is_channels_last(value) if steps.is_image(value) else nodes.is_ours(value)
 
 
-def _open(source: Any, node: fx.Node, kinds: Any, *used: str) -> bool:
+def is_open(source: Any, node: fx.Node, kinds: Any, *used: str) -> bool:
+    """True for a step of these kinds that only `node` reads, with no activation yet and none of these fields."""
     fields = steps.sole_source(source, node, *kinds)
     return fields is not None and not fields.keys() & {"activation", "slopes", *used}
 
@@ -51,7 +51,7 @@ def _activation(node: fx.Node) -> fx.Node:
     require(name != "clamp" or numbers[0] <= numbers[1], "its bounds cross")
     source = nodes.first_input(node)
     return _joined_or_alone(
-        node, source, _open(source, node, END_IN_AN_ACTIVATION), activation=[name, *map(float, numbers)]
+        node, source, is_open(source, node, END_IN_AN_ACTIVATION), activation=[name, *map(float, numbers)]
     )
 
 
@@ -63,7 +63,7 @@ def _prelu(node: fx.Node) -> fx.Node:
         return views.on_image(node, _prelu)
     require(slopes.numel() == 1 or steps.channel_dim(source) == 1, NO_NEIGHBOUR)
     kinds = (*WEIGHTED, "pass", *["group_norm"] * (slopes.numel() == 1))
-    return _joined_or_alone(node, source, _open(source, node, kinds, "gate"), slopes=slopes)
+    return _joined_or_alone(node, source, is_open(source, node, kinds, "gate"), slopes=slopes)
 
 
 def _batch_norm(node: fx.Node) -> fx.Node:
@@ -74,7 +74,7 @@ def _batch_norm(node: fx.Node) -> fx.Node:
     if views.is_signal(source):
         return views.on_image(node, _batch_norm)
     require(steps.channel_dim(source) == 1, NO_NEIGHBOUR)
-    joins = _open(source, node, ("conv", "transposed_conv", "pass"), "residual", "scale", "statistics", "gate")
+    joins = is_open(source, node, ("conv", "transposed_conv", "pass"), "residual", "scale", "statistics", "gate")
     terms = {"scale": values["weight"], "shift": values["bias"], "epsilon": float(values["eps"])}
     return _joined_or_alone(node, source, joins, statistics=statistics, **terms)
 
@@ -107,7 +107,7 @@ def _lone_activation(source: Any, node: fx.Node) -> tuple[Any, Any]:
 def _late_activation(node: fx.Node) -> fx.Node | None:
     """One that was found before its step existed."""
     source, activation = node.kwargs["inputs"][0], node.kwargs.get("activation")  # type: ignore[index]
-    if node.kwargs["kind"] == "pass" and activation and _open(source, node, END_IN_AN_ACTIVATION):
+    if node.kwargs["kind"] == "pass" and activation and is_open(source, node, END_IN_AN_ACTIVATION):
         return steps.extended(source, node, activation=activation)  # type: ignore[arg-type]
     return None
 
@@ -122,7 +122,7 @@ def _arithmetic(node: fx.Node) -> fx.Node:
     require(feeds_a_norm or any(map(_is_near_engine, whole)), NO_NEIGHBOUR)
     if node.target is ADD and len(whole) == 2 and a is not b:
         other, source = sorted(whole)
-        if _open(source, node, WEIGHTED, "residual"):
+        if is_open(source, node, WEIGHTED, "residual"):
             return steps.extended(source, node, residual=other)
     (a, left), (b, right) = _lone_activation(a, node), _lone_activation(b, node)
     return steps.add_step(node, BINARY[node.target], [a, b], left=left, right=right)

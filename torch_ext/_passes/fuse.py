@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch_ext._library import ops
 from torch_ext._passes import nodes
 from torch_ext._passes.activations import ACTIVATIONS, ADD, ARITHMETIC, DIV, MUL
-from torch_ext._passes.nodes import Leave, require
+from torch_ext._passes.nodes import NO_NEIGHBOUR, Leave, require
 from torch_ext._passes.simplify import CASTS, drop_cast
 
 aten = torch.ops.aten
@@ -29,7 +29,6 @@ KEEP_LAYOUT = (
     *(aten.split_with_sizes, aten.cat, aten.pixel_shuffle, aten.batch_norm, aten.fake_quantize_per_tensor_affine),
     *(activation.overloadpacket for activation in ACTIVATIONS),
 )
-NO_NEIGHBOUR = "there is no layer beside it that it can join"
 
 
 @dataclass

@@ -30,7 +30,7 @@ def _only_feeds(source: Any, node: fx.Node) -> bool:
     return list(source.users) == [node]
 
 
-def _concatenated(node: Any) -> list[Any]:
+def concatenated(node: Any) -> list[Any]:
     """The inputs of a pass that does nothing but join them."""
     if nodes.packet(node) is not ops.fused_elementwise or node.kwargs["activation"] != "none":
         return []
@@ -47,7 +47,7 @@ def _shuffle(node: fx.Node) -> fx.Node | None:
         return None
     grouped = nodes.first_input(swapped)
     cat: Any = nodes.first_input(grouped) if nodes.calls(grouped, aten.reshape.default) else None
-    halves = _concatenated(cat)
+    halves = concatenated(cat)
     if len(halves) != 2 or nodes.shape(halves[0]) != nodes.shape(halves[1]) or nodes.shape(node) != nodes.shape(cat):
         return None
     batch, *others = nodes.shape(halves[0])

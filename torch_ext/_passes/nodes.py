@@ -23,6 +23,7 @@ from torch import Tensor, fx
 
 aten = torch.ops.aten
 Rule = Callable[[Any], Any]  # takes a node, and may return one to replace it
+NO_NEIGHBOUR = "there is no layer beside it that it can join"
 
 
 class Leave(Exception):
@@ -229,11 +230,10 @@ def last_reads(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
 
 
 def has_effect(node: fx.Node) -> bool:
+    """PyTorch's own test misses operators without a result, and the statistics that norms write."""
     schema = getattr(node.target, "_schema", None)
     return schema is not None and (not schema.returns or node.is_impure() or bool(written(node)))
 
 
 def remove_unused(graph: fx.Graph) -> None:
-    for node in reversed(graph.nodes):
-        if node.op in ("call_function", "get_attr") and not node.users and not has_effect(node):
-            graph.erase_node(node)
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))

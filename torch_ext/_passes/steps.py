@@ -15,6 +15,7 @@ aten = torch.ops.aten
 Step = tuple[str, dict[str, Any]]  # its kind, and its fields: numbers, nodes for values, and tensors for weights
 HEADER = f"torch_ext program {FORMAT_VERSION}"
 VALUES = ("inputs", "residual", "gate", "mask")
+IMAGE_RANKS = (4, 5)
 VIEWS = ("slice", "flatten", "unflatten")
 
 
@@ -60,11 +61,12 @@ def add_helper(like: fx.Node, target: Any, *args: Any, sizes: Any = (), **kwargs
 
 def is_image(node: Any) -> bool:
     """To the engine, whose other values are rows."""
-    return len(nodes.shape(node)) in (4, 5)
+    return len(nodes.shape(node)) in IMAGE_RANKS
 
 
-def channel_dim(node: Any) -> int:
-    return 1 if is_image(node) else len(nodes.shape(node)) - 1
+def channel_dim(value: Any) -> int:
+    rank = value.dim() if isinstance(value, Tensor) else len(nodes.shape(value))
+    return 1 if rank in IMAGE_RANKS else rank - 1
 
 
 def is_channels_last(node: Any) -> bool:

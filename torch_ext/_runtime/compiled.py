@@ -16,11 +16,11 @@ from torch import Tensor, fx
 from torch_ext._capture.dynamo import Traced, drop_guards
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.process import for_inference
-from torch_ext._packing import forget_packings
 from torch_ext._passes.pipeline import run_passes
 from torch_ext._passes.precision import Precision, set_precision
-from torch_ext._runtime.emit import Emitter
+from torch_ext._runtime.emit import eager_function
 from torch_ext._runtime.layouts import storages
+from torch_ext._runtime.stale_packings import forget_packings
 from torch_ext._runtime.weights import Watch, interned
 
 
@@ -73,10 +73,9 @@ class CompiledGraph:
                 function = None
             else:
                 graph, function = self._precision.finish(graph)
-            emitter = Emitter(graph, [f"input_{index}" for index in self._variables])
-            function = function or emitter.eager()
+            function, constants = (function, []) if function else eager_function(graph)
         given = storages(weights)
-        buffers = [each if storages(each) <= given else interned(each) for each in emitter.buffers.values()]
+        buffers = [each if storages(each) <= given else interned(each) for each in constants]
         # The packed form of a weight that is used as it is would outlive a change that only the watch can see.
         forget_packings(each for each in buffers if storages(each) <= given)
         builds, key = self._builds, tuple(map(id, weights))

@@ -108,10 +108,6 @@ class Emitter:
         body = [*self.checks, *self._steps(graph), f"return ({self._outputs()})"]
         return "".join([*sources, _function(", ".join(["_memo", "_buffers", *self.inputs]), body)])
 
-    def eager(self) -> Callable[..., Any]:
-        source = self.remembering()
-        return function_from(self.function()) if source is None else partial(function_from(source), Memo())
-
     def method(self, outputs: Any) -> str:
         """It returns built-in containers shaped like `outputs`."""
         self._scripted = True
@@ -212,3 +208,11 @@ class Emitter:
             items = structure if isinstance(structure, tuple) else pytree.tree_leaves(structure)
             return "(" + "".join(f"{self._result(item)}, " for item in items) + ")"
         return self._value(structure, "output")
+
+
+def eager_function(graph: fx.Graph) -> tuple[Callable[..., Any], list[Tensor]]:
+    """A function for eager calls alone, and the buffers that it takes before the graph's inputs."""
+    emitter = Emitter(graph, [f"input_{index}" for index in range(len(graph.find_nodes(op="placeholder")))])
+    source = emitter.remembering()
+    function = function_from(emitter.function()) if source is None else partial(function_from(source), Memo())
+    return function, list(emitter.buffers.values())

@@ -11,7 +11,7 @@ from torch_ext._passes import aliases, nodes
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BothForms:
     fast: Callable[..., Any]
     original: Callable[..., Any]
     differentiable: list[bool]  # for each output
@@ -32,9 +32,9 @@ def _draws(node: fx.Node) -> bool:
 
 class Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *values: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, forms: BothForms, *values: Any) -> tuple[Any, ...]:
         # Autograd forbids writes to a view that a function returns.
-        outputs = [each.detach() if isinstance(each, Tensor) else each for each in recipe.fast(*values)]
+        outputs = [each.detach() if isinstance(each, Tensor) else each for each in forms.fast(*values)]
         inputs, results = ([each for each in group if isinstance(each, Tensor)] for group in (values, outputs))
         memory = [each.untyped_storage()._cdata for each in (*inputs, *results) if each.layout == torch.strided]
         # A write to one of two outputs that share memory would not reach the other's history. Saved, it raises.
@@ -42,9 +42,9 @@ class Recomputed(torch.autograd.Function):
         # Inference tensors cannot be saved, and need no check.
         ctx.values = [None if isinstance(each, Tensor) and not each.is_inference() else each for each in values]
         ctx.save_for_backward(*(each for each in inputs if not each.is_inference()), *shared)
-        ctx.recipe = recipe
+        ctx.forms = forms
         ctx.set_materialize_grads(False)
-        constant = (each for each, varies in zip(outputs, recipe.differentiable, strict=True) if not varies)
+        constant = (each for each, varies in zip(outputs, forms.differentiable, strict=True) if not varies)
         ctx.mark_non_differentiable(*(each for each in constant if isinstance(each, Tensor)))
         return tuple(outputs)
 
@@ -55,7 +55,7 @@ class Recomputed(torch.autograd.Function):
             values = [next(saved) if each is None else each for each in ctx.values]
             # Fresh nodes, or an input that stems from another would be counted twice.
             values = [each.view_as(each) if wanted else each for each, wanted in zip(values, needed, strict=True)]
-            outputs = ctx.recipe.original(*values)
+            outputs = ctx.forms.original(*values)
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None and pair[0].requires_grad]
         if not pairs:
             return (None,) * (1 + len(values))

@@ -31,7 +31,7 @@ from torch_ext._passes import report
 from torch_ext._passes.join import joined
 from torch_ext._passes.precision import Precision
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
-from torch_ext._runtime.gradient import Recipe, Recomputed, why_not_repeatable
+from torch_ext._runtime.gradient import BothForms, Recomputed, why_not_repeatable
 from torch_ext._runtime.ledger import GraphRecord, Ledger
 
 MOST_CAPTURES = 12  # of one module. Sizes that vary, a batch of one and a cache that fills each take one or two
@@ -174,8 +174,8 @@ class Accelerator:
         record = GraphRecord(report.describe(self.name, rewritten, described(graph)), report.work_of(rewritten))
         self.ledger.graphs.append(record)
         results: Any = fx.map_arg(graph.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
-        recipe = Recipe(compiled, graph.forward, [getattr(each, "requires_grad", False) for each in results])
-        needs_gradient = (torch.is_grad_enabled() or traced.final_grad_mode is not None) and any(recipe.differentiable)
+        forms = BothForms(compiled, graph.forward, [getattr(each, "requires_grad", False) for each in results])
+        needs_gradient = (torch.is_grad_enabled() or traced.final_grad_mode is not None) and any(forms.differentiable)
         if needs_gradient and not torch.is_grad_enabled():
             raise NotCapturable("it turns gradients on")
         if needs_gradient and (obstacle or traced.final_grad_mode is False):
@@ -191,7 +191,7 @@ class Accelerator:
 
         def run(*values: Any) -> Any:
             record.calls += 1
-            return Recomputed.apply(recipe, *values) if needs_gradient else compiled(*values)
+            return Recomputed.apply(forms, *values) if needs_gradient else compiled(*values)
 
         return run
 

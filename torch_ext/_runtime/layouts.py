@@ -9,6 +9,10 @@ from torch.utils import _pytree as pytree
 Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
 
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
 def known_size(size: Any) -> int:
     """What a size was in the example."""
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
@@ -27,8 +31,7 @@ def memory_order(tensor: Tensor) -> Order:
 
 
 def storages(value: Any) -> set[int]:
-    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    return {tensor.untyped_storage()._cdata for tensor in tensors}
+    return {tensor.untyped_storage()._cdata for tensor in tensors_in(value) if tensor.layout == torch.strided}
 
 
 def orders_of(tensors: list[Tensor]) -> tuple[Order, ...]:

@@ -8,34 +8,42 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from torch_ext._capture.errors import first_line
-from torch_ext._packing import KeepsPackedWeights
 from torch_ext._runtime.format import FORMAT_VERSION, check_version
 from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
-from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of
+from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of, tensors_in
 from torch_ext._runtime.memo import Memo
 from torch_ext._runtime.migration import rename_version_1
+from torch_ext._runtime.stale_packings import KeepsPackedWeights
 from torch_ext._runtime.whole import WholeModel
+
+if TYPE_CHECKING:
+    from torch_ext._int8.blueprint import Blueprint
 
 MOST_CAUSES = 4  # that a part remembers, since each names a size
 VERSION_1 = [1]  # stands for the precisions of a quantized module that follows the rules of that format
 
 
+def _under(prefix: str, state: Any) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+
 class OptimizedModule(KeepsPackedWeights, WholeModel):
     """Runs generated source over buffers that hold plain weights."""
 
+    # None of these is annotated `Any`, which TorchScript takes for `Final` on Python 3.10.
     _sources: tuple[str, ...]  # of `forward`, of `_function` and, if there is one, of `_remembering`
-    _function: Any
-    _remembering: Any = None
+    _function: Callable[..., Any]
+    _remembering: Callable[..., Any] | None = None
     _literals = frozenset[str]()  # the buffers that the architecture alone decides
     _precisions: list[int] | None = None  # of a quantized module; its blueprint explains them
-    _blueprint: Any = None
+    _blueprint: "Blueprint | None" = None
     _version = FORMAT_VERSION  # a state_dict records it
 
     @classmethod
@@ -51,9 +59,8 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
         call = super().__call__
         if "_interface" not in self.__dict__:
             return call(*args, **kwargs)
-        if kwargs or len(args) != len(
-            self._interface.names
-        ):  # `forward` takes only the tensors, for TorchScript's sake
+        # `forward` takes only the tensors, for TorchScript's sake.
+        if kwargs or len(args) != len(self._interface.names):
             return self._at_any_size(lambda *_, **__: call(*self._tensors(args, kwargs)), args, kwargs)
         return self._at_any_size(call, args, kwargs)
 
@@ -71,7 +78,7 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
             self._take_precisions(
                 state, prefix, metadata.get("precisions", VERSION_1 if "version" in metadata else None)
             )
-        fits = {key.removeprefix(prefix) for key in state if key.startswith(prefix)} == self._buffers.keys()
+        fits = _under(prefix, state).keys() == self._buffers.keys()
         if not fits and metadata.get("version", 1) == 1:
             fits = rename_version_1(state, prefix, self._buffers, self._literals)  # type: ignore[arg-type]
         older = None if fits or self._original is None else self._original.with_a_fixed_batch()
@@ -83,7 +90,7 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
         self.__class__, self._buffers, self._literals = type(other), other._buffers, other._literals
 
     def _fits(self, state: Any, prefix: str) -> bool:
-        given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        given = _under(prefix, state)
         return given.keys() == self._buffers.keys() and all(
             getattr(given[name], "shape", None) == buffer.shape for name, buffer in self.named_buffers()
         )
@@ -101,17 +108,16 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
             )
 
     def _run(self, *inputs: Any) -> Any:
-        function = self._function
+        buffers = list(self._buffers.values())
         if torch.jit.is_tracing():  # a trace keeps sizes dynamic only inside TorchScript
             try:
-                function = torch.jit.script(function_from(without_overloads(self._sources[1])))
+                scripted = torch.jit.script(function_from(without_overloads(self._sources[1])))
             except RuntimeError as error:  # it is stricter about types than Python
                 raise RuntimeError("torch_ext: TorchScript cannot express this model; use torch.export") from error
-        elif self._remembering is not None and not torch.compiler.is_compiling():
-            function = functools.partial(
-                self._remembering, vars(self).get("_memo") or vars(self).setdefault("_memo", Memo())
-            )
-        return function(list(self._buffers.values()), *inputs)
+            return scripted(buffers, *inputs)
+        if self._remembering is None or torch.compiler.is_compiling():
+            return self._function(buffers, *inputs)
+        return self._remembering(vars(self).get("_memo") or vars(self).setdefault("_memo", Memo()), buffers, *inputs)
 
     def __reduce__(self) -> Any:
         return module_from_source, (FORMAT_VERSION, *self._sources), self.__dict__
@@ -148,9 +154,7 @@ class StructuredModule(WholeModel):
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self.graph(*self._tensors(args, kwargs))
-        return filled(
-            self._interface.outputs, [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        )
+        return filled(self._interface.outputs, tensors_in(result))
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.graph

@@ -7,12 +7,12 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+from torch import fx
 
 from torch_ext._library import ops
 from torch_ext._passes import aliases, nodes
 from torch_ext._passes.isolate import own
+from torch_ext._runtime.layouts import tensors_in
 
 
 def recall(*sizes: Any) -> Any:
@@ -26,7 +26,7 @@ def _is_number(node: fx.Node) -> bool:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    constants = [leaf for leaf in pytree.tree_leaves((node.args, dict(node.kwargs))) if isinstance(leaf, Tensor)]
+    constants = tensors_in((node.args, dict(node.kwargs)))
     is_known = getattr(node.target, "namespace", None) in ("aten", "torch_ext") or node.target in (
         own,
         operator.getitem,

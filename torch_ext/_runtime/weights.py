@@ -41,4 +41,6 @@ def interned(folded: Tensor) -> Tensor:
         return folded
     bits = folded.view(torch.int32) if folded.dtype == torch.float32 else folded
     known = _folded.setdefault((folded.dtype, folded.shape, folded.stride(), int(bits.sum(dtype=torch.int32))), folded)
+    # Older releases of torch need this after a weak reference has been followed.
+    known._fix_weakref()  # type: ignore[attr-defined]
     return known if known is folded or torch.equal(known.view(bits.dtype), bits) else folded

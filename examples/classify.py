@@ -4,7 +4,6 @@ import argparse
 import io
 import statistics
 import time
-import warnings
 
 import cv2
 import numpy as np
@@ -29,10 +28,10 @@ def read_photo(path: str) -> torch.Tensor:
     return v2.functional.to_image(pixels)
 
 
-def saved_and_reloaded(model: torch.nn.Module) -> tuple[torch.nn.Module, int]:
+def saved_and_reloaded(model: torch.nn.Module, x: torch.Tensor) -> tuple[torch.nn.Module, int]:
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
-    return torch.jit.load(io.BytesIO(file.getvalue())), file.tell()
+    torch.export.save(torch.export.export(model, (x,)), file)
+    return torch.export.load(io.BytesIO(file.getvalue())).module(), len(file.getvalue())
 
 
 def median_milliseconds(models: dict[str, torch.nn.Module], x: torch.Tensor) -> dict[str, float]:
@@ -54,7 +53,6 @@ def main() -> None:
     except (OSError, cv2.error) as error:
         parser.error(f"cannot read {path}: {error}")
 
-    warnings.simplefilter("ignore", FutureWarning)  # TorchScript's own deprecation
     torch.set_grad_enabled(False)
     model = timm.create_model(MODEL, pretrained=True).eval()
     normalize = v2.Compose(
@@ -65,10 +63,10 @@ def main() -> None:
     torch.manual_seed(0)
     calibration = [torch.stack([normalize(v2.RandomResizedCrop(224)(other)) for other in others]) for _ in range(6)]
 
-    fast, fast_bytes = saved_and_reloaded(torch_ext.optimize(model, (x,)))
-    small, small_bytes = saved_and_reloaded(torch_ext.quantize(model, calibration))
+    fast, fast_bytes = saved_and_reloaded(torch_ext.optimize(model, (x,)), x)
+    small, small_bytes = saved_and_reloaded(torch_ext.quantize(model, calibration), x)
     expected = model(x)
-    print(f"\n{MODEL}, saved and reloaded as TorchScript, on {native.target()} with {torch.get_num_threads()} threads")
+    print(f"\n{MODEL}, exported, saved and reloaded, on {native.target()} with {torch.get_num_threads()} threads")
     for share, index in zip(*fast(x)[0].softmax(0).topk(5), strict=True):
         print(f"  {share:6.1%}  {LABELS[index]}")
     times = median_milliseconds({"PyTorch": model, "torch_ext": fast, "int8": small}, x)

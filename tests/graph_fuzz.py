@@ -13,6 +13,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 from networks import ready
+from support import HAS_TORCHSCRIPT
 from torch import nn
 
 import torch_ext
@@ -191,7 +192,8 @@ def runners(rng, model, source, example, counts, boost):
     yield "optimize", fast
     is_whole = fast.report.startswith("The model runs as one graph")
     counts["whole"] += is_whole
-    if is_whole and rng.random() < 0.5 and "view(torch.int32)" not in source:  # TorchScript has no such operator
+    is_scriptable = HAS_TORCHSCRIPT and "view(torch.int32)" not in source  # it has no such operator
+    if is_whole and rng.random() < 0.5 and is_scriptable:
         yield "TorchScript", reloaded(torch.jit.save, torch.jit.load, torch.jit.script(fast))
     if is_whole:
         yield "pickle", pickle.loads(pickle.dumps(fast))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from networks import Lambda, assert_same_behaviour, operators_run
-from support import assert_near, channels_last
+from support import as_saved, assert_near, channels_last, scripted
 from torch import nn
 
 from torch_ext import optimize, quantize
@@ -49,7 +49,7 @@ def test_a_write_reaches_the_base_exactly_where_it_did(view, layout):
 
 def test_a_layout_that_would_change_what_a_write_reaches_is_refused():
     fast = optimize(through(VIEWS["flatten"]), (X,))
-    for runner in (fast, torch.jit.script(fast)):
+    for runner in (fast, *scripted(fast)):
         with pytest.raises(RuntimeError, match="depends on them"):
             runner(channels_last(X))
 
@@ -87,7 +87,7 @@ def shares(self, x):
     return y, y[:, 1], y.flatten(2), y.clone(), x[0], x.clone()
 
 
-@pytest.mark.parametrize("convert", [lambda fast: fast, torch.jit.script])
+@pytest.mark.parametrize("convert", [lambda fast: fast, as_saved])
 def test_outputs_share_memory_as_the_models_do(convert):
     x = torch.randn(3, 3, 7, 5)
     with torch.no_grad():
@@ -127,6 +127,6 @@ def test_views_outlive_a_graph_break():
 def test_the_caller_never_gets_a_stored_tensor(constant):
     model = with_convs(lambda self, x: (self.a(x), constant(self, x)))
     fast = optimize(model, (X,))
-    for runner in (fast, torch.jit.script(fast)):
+    for runner in (fast, *scripted(fast)):
         runner(X)[1].fill_(77)
         assert_same_behaviour(runner, model, X)

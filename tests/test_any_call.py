@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from networks import Lambda, Tiny, assert_same_behaviour, operators_run, ready
-from support import assert_near
+from support import as_saved, assert_near
 from torch import nn
 
 from torch_ext import optimize, report
@@ -34,7 +34,7 @@ SIZES = {
 @pytest.mark.parametrize("kind", SIZES)
 def test_one_saved_graph_takes_any_size(kind):
     model = Lambda(SIZES[kind], a=conv())
-    saved = torch.jit.script(optimize(model, (X,)))
+    saved = as_saved(optimize(model, (X,)))
     for shape in [(1, 3, 8, 8), (3, 3, 8, 25), (1, 3, 17, 32)]:
         assert_same_behaviour(saved, model, torch.randn(shape))
     assert "len" not in globals()
@@ -82,7 +82,7 @@ def test_defaults_may_be_spelt_out():
     for runner in (fast, pickle.loads(pickle.dumps(fast))):
         assert_same_behaviour(runner, model, X, 1, verbose=False)
     assert_same_behaviour(copy.deepcopy(fast), model, x=X, verbose=True)
-    assert_same_behaviour(torch.jit.script(fast), model, X)
+    assert_same_behaviour(as_saved(fast), model, X)
     with pytest.raises(ValueError, match="argument 'gain'"):
         fast(X, gain=2)
 
@@ -104,7 +104,7 @@ def test_another_path_is_captured_anew_for_as_long_as_the_weights_stay():
 def test_swin_takes_other_sizes():
     model = torchvision.models.swin_t().eval()
     fast = optimize(model, (torch.randn(1, 3, 224, 224),))
-    assert_same_behaviour(torch.jit.script(fast), model, torch.randn(2, 3, 160, 200), tolerance=1e-3)
+    assert_same_behaviour(as_saved(fast), model, torch.randn(2, 3, 160, 200), tolerance=1e-3)
     large = torch.randn(1, 3, 256, 320)
     assert_same_behaviour(fast, model, large, tolerance=1e-3)
     with pytest.raises(RuntimeError, match="was optimized for") as refusal:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Lambda, assert_same_behaviour, operators_run
+from support import as_saved, scripted, traced
 from torch import nn
 
 from torch_ext import optimize
@@ -21,7 +22,7 @@ def with_conv(function, **others):
 def saved_forms(fast, example):
     file = io.BytesIO()
     torch.export.save(torch.export.export(fast, (example,)), file)
-    return [fast, torch.jit.script(fast), torch.jit.trace(fast, (example,)), torch.export.load(file).module()]
+    return [fast, *scripted(fast), *traced(fast, example), torch.export.load(file).module()]
 
 
 def test_a_cast_that_the_example_did_not_need_stays():
@@ -61,7 +62,7 @@ def test_a_size_that_escaped_the_guards_is_fixed_and_the_others_stay_free():
     fast = optimize(model, (X,))
     assert_same_behaviour(fast, model, torch.randn(3, 3, 5, 10))
     with pytest.raises(RuntimeError, match=r"\[any, 3, any, 10\]"):
-        torch.jit.script(fast)(torch.randn(2, 3, 10, 11))
+        as_saved(fast)(torch.randn(2, 3, 10, 11))
 
 
 def test_a_squeeze_may_drop_the_batch():

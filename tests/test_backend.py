@@ -1,7 +1,6 @@
 """The torch.compile backend never serves old weights."""
 
 import gc
-import weakref
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready
 from support import assert_near
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_ext
 
@@ -94,10 +94,10 @@ def test_modules_of_one_class_keep_their_own_weights_and_take_them_along():
     models = [small(), small()]
     for model in models * 2:
         assert_same_behaviour(torch.compile(model, backend="torch_ext"), model, X)
-    storage = weakref.ref(model[2].weight.untyped_storage())
+    storage = StorageWeakRef(model[2].weight.untyped_storage())
     del models, model
     gc.collect()
-    assert storage() is None
+    assert storage.expired()
 
 
 def test_a_write_to_an_input_beside_sizes_that_are_inputs_too():

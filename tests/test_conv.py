@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, assert_same, channels_last, ops, random_conv, reference_conv
+from support import assert_near, assert_same, channels_last, ops, random_conv, reference_conv, scripted
 
 import torch_ext
 from torch_ext._library import native
@@ -201,7 +201,7 @@ def test_module_stands_in_for_pytorchs(mode, padding):
     ours = torch_ext.nn.Conv2d(6, 8, (4, 3), padding=padding, dilation=(1, 2), groups=2, padding_mode=mode)
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(2, 6, 11, 12)
-    for module, sample in itertools.product((ours, torch.jit.script(ours)), (x, x[0])):
+    for module, sample in itertools.product((ours, *scripted(ours)), (x, x[0])):
         assert_near(module(sample), theirs(sample))
 
 

@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from networks import Joined, Tiny, ready
-from support import ROOT, assert_near, assert_same, run_python
+from support import ROOT, assert_near, assert_same, needs_torchscript, run_python, scripted
 
 import torch_ext
 from torch_ext._library import LIBRARY_PATH, native
@@ -23,6 +24,7 @@ def fast(request):
     return torch_ext.quantize(model, [X]) if request.param == "quantize" else torch_ext.optimize(model, (X,))
 
 
+@needs_torchscript
 def test_torchscript_loads_in_a_new_process_on_another_target(fast, tmp_path):
     variants = {"script": torch.jit.script(fast), "trace": torch.jit.trace(fast, (X,))}
     variants["freeze"] = torch.jit.freeze(variants["script"])
@@ -71,15 +73,22 @@ def test_aot_inductor(fast, tmp_path):
 
 
 def test_cpp_program_runs_a_saved_model_without_python(tmp_path):
+    # LibTorch still loads TorchScript where Python no longer makes it.
+    models = {
+        ROOT / "tests/saved/float.torchscript.pt": torch.load(ROOT / "tests/saved/float.pickle.pt", weights_only=False)
+    }
     fast = torch_ext.optimize(ready(Tiny()), (X,))
-    torch.jit.script(fast).save(tmp_path / "model.pt")
+    for form in scripted(fast):
+        form.save(tmp_path / "model.pt")
+        models[tmp_path / "model.pt"] = fast
     cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
     subprocess.run(
         [cmake, "-S", ROOT / "examples/cpp", "-B", tmp_path, f"-DTORCH_DIR={Path(torch.__file__).parent}"], check=True
     )
     subprocess.run([cmake, "--build", tmp_path], check=True)
-    output = subprocess.check_output([tmp_path / "run_model", LIBRARY_PATH, tmp_path / "model.pt", "24"], text=True)
-    assert_near(torch.tensor([[float(line) for line in output.split()]]), fast(torch.ones(1, 3, 24, 24)), 1e-4)
+    for path, model in models.items():
+        output = subprocess.check_output([tmp_path / "run_model", LIBRARY_PATH, path, "24"], text=True)
+        assert_near(torch.tensor([[float(line) for line in output.split()]]), model(torch.ones(1, 3, 24, 24)), 1e-4)
     needed = subprocess.check_output(["readelf", "-d", LIBRARY_PATH, tmp_path / "run_model"], text=True)
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "python" in line]
 
@@ -94,7 +103,9 @@ def test_another_torch_release_is_named_with_its_cure():
 )
 def test_installs_and_runs_outside_the_checkout(source, tmp_path, monkeypatch):
     # A wheel reuses the checkout's objects. The others compile afresh, so they take one target.
-    monkeypatch.setenv("TORCH_EXT_TARGETS", "all" if source == "wheel" else "generic")
+    monkeypatch.setenv(
+        "TORCH_EXT_TARGETS", os.environ.get("TORCH_EXT_TARGETS", "all") if source == "wheel" else "generic"
+    )
     package = f"git+file://{ROOT}"
     if source != "git":
         subprocess.run(

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT
+from support import HAS_TORCHSCRIPT, ROOT
 
 PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
@@ -16,4 +16,5 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in PAGES[page]:
-        exec(example, namespace)
+        if HAS_TORCHSCRIPT or "torch.jit." not in example:
+            exec(example, namespace)

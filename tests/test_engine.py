@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from networks import Joined, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
-from support import assert_same, run_python
+from support import as_saved, assert_same, needs_torchscript, run_python
 from torch import nn
 
 import torch_ext
@@ -26,8 +26,8 @@ def fast():
     "convert",
     [
         lambda fast: fast,
-        torch.jit.script,
-        lambda fast: torch.jit.trace(fast, (X,)),
+        as_saved,
+        pytest.param(lambda fast: torch.jit.trace(fast, (X,)), marks=needs_torchscript),
         lambda fast: torch.export.export(fast, (X,)).module(),
         lambda _: torch.compile(ready(Tiny()), backend="torch_ext"),
         lambda _: torch_ext.quantize(ready(Tiny()), [X], progress=False),
@@ -40,7 +40,7 @@ def test_a_network_is_one_call_in_every_form(fast, convert):
 
 
 def test_an_eager_call_needs_no_torchscript(monkeypatch):
-    monkeypatch.delattr(torch.jit, "script")
+    monkeypatch.delattr(torch.jit, "script", raising=False)
     model = ready(Tiny())
     assert_same_behaviour(torch_ext.optimize(model, (X,)), model, X)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
-from support import assert_near
+from support import assert_near, scripted, traced
 from torch import nn
 
 from torch_ext import optimize, profile, quantize, report, restore
@@ -221,14 +221,16 @@ def test_other_tools_see_the_plain_model():
     model, plain = twins()
     assert_same_behaviour(model, plain, X)
     tools = [
-        lambda: torch.jit.trace(model, (X,)),
         lambda: torch.export.export(model, (X,)).module(),
         lambda: torch.compile(model, backend="eager", fullgraph=True),
         lambda: optimize(model, (X,)),
     ]
     for tool in tools:
         assert_same_behaviour(tool(), plain, X)
-    assert_same_behaviour(torch.jit.script(model.body), plain.body, X)
+    for runner in traced(model, X):
+        assert_same_behaviour(runner, plain, X)
+    for runner in scripted(model.body):
+        assert_same_behaviour(runner, plain.body, X)
     assert_same_behaviour(torch.fx.symbolic_trace(model.body), plain.body, X)
     assert_same_behaviour(quantize(model, [X], progress=False), plain, X, tolerance=0.1)
     with pytest.warns(UserWarning, match="function transform"):

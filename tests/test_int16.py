@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Lambda, Tiny, ready
-from support import TARGETS, assert_near, assert_same, ops, random_conv, reference_conv, scrambled, unit_filter
+from support import (
+    TARGETS,
+    assert_near,
+    assert_same,
+    ops,
+    random_conv,
+    reference_conv,
+    scrambled,
+    scripted,
+    unit_filter,
+)
 from torch import nn
 
 import torch_ext
@@ -203,7 +213,7 @@ def test_every_form_keeps_the_choice():
     in_place = optimize(copy.deepcopy(model), inplace=True, precision="int16")
     torch.compiler.reset()
     forms = [
-        reloaded(torch.jit.save, torch.jit.load, torch.jit.script(fast)),
+        *(reloaded(torch.jit.save, torch.jit.load, form) for form in scripted(fast)),
         reloaded(torch.export.save, torch.export.load, torch.export.export(fast, (x,))).module(),
         pickle.loads(pickle.dumps(fast)),
         in_place,

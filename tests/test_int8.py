@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_same, channels_last, ops, random_bytes, reference_conv_int8
+from support import as_saved, assert_same, channels_last, ops, random_bytes, reference_conv_int8
 
 import torch_ext
 from torch_ext._library import native
@@ -83,7 +83,7 @@ def test_module_is_qconv_and_follows_its_state_dict():
         first.load_state_dict(module(zero_point).state_dict())
         expected = torch_ext.functional.qconv(x, 0.5, zero_point, w, scales, padding=1, **options)
         assert_same(first(x), expected)
-        assert_same(torch.jit.script(first)(x), expected)
+        assert_same(as_saved(first)(x), expected)
 
 
 @pytest.mark.parametrize("dims", [2, 3])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
-from support import assert_same, channels_last
+from support import as_saved, assert_same, channels_last, scripted, traced
 from torch import nn
 
 from torch_ext import optimize
@@ -106,7 +106,7 @@ def test_rewriting_keeps_the_meaning_of(trap):
     model = Lambda(TRAPS[trap], **layers)
     fast = optimize(model, (X,))
     assert fast.report.startswith("The model runs as one graph")
-    for runner in (fast, torch.jit.trace(fast, (X,), strict=False)):
+    for runner in (fast, *traced(fast, X)):
         assert_same_behaviour(runner, model, torch.randn(3, 3, 13, 16))
 
 
@@ -165,8 +165,8 @@ def test_a_saved_graph_refuses_the_sizes_that_take_another_path(branch):
         assert_same_behaviour(fast, model, torch.randn(shape))
     for runner in (
         pickle.loads(pickle.dumps(fast)),
-        torch.jit.script(fast),
-        torch.jit.freeze(torch.jit.trace(fast, (X,))),
+        *scripted(fast),
+        *(torch.jit.freeze(trace) for trace in traced(fast, X)),
     ):
         for _ in range(3):  # TorchScript optimizes on later runs
             assert_same_behaviour(runner, model, torch.randn(same_path))
@@ -189,7 +189,7 @@ def test_the_size_of_a_slice_is_never_taken_from_the_example(cut, same_bounds, o
     fast = optimize(model, (torch.randn(2, 3, 12, 12),))
     assert_same_behaviour(fast, model, torch.randn(1, 3, same_bounds, 5))
     with pytest.raises(RuntimeError, match="this model was optimized for x of size"):
-        torch.jit.script(fast)(torch.randn(1, 3, other_bounds, 5))
+        as_saved(fast)(torch.randn(1, 3, other_bounds, 5))
 
 
 def pads_like_tensorflow(self, x):
@@ -203,7 +203,7 @@ def test_padding_that_depends_on_the_size_stays_in_one_graph():
     model = Lambda(pads_like_tensorflow, layers=nn.ModuleList(nn.Conv2d(3, 3, 3, 2) for _ in range(5)))
     fast = optimize(model, (torch.randn(1, 3, 96, 96),))
     assert "The model runs as one graph, for x of size [any, 3, any, any]." in fast.report
-    for runner in (fast, torch.jit.script(fast)):
+    for runner in (fast, *scripted(fast)):
         for height, width in [(1, 33), (64, 65), (127, 50)]:
             assert_same_behaviour(runner, model, torch.randn(2, 3, height, width))
 
@@ -285,11 +285,11 @@ def test_a_branch_on_values_stays_in_python():
 
 def branches_on_types(self, x):
     y = self.a(x) if isinstance(self.a, nn.Conv2d) else -self.a(x)
-    return self.scripted(y)
+    return self.b(y)
 
 
 def test_parts_keep_their_type_and_survive_copying():
-    model = Lambda(branches_on_types, a=conv(), scripted=torch.jit.script(conv(8).eval()))
+    model = Lambda(branches_on_types, a=conv(), b=as_saved(conv(8).eval()))
     fast = optimize(model, (X,))
     assert "a runs as one graph" in fast.report
     for runner in (fast, copy.deepcopy(fast)):
@@ -331,8 +331,9 @@ def test_a_model_that_reads_what_its_own_hooks_recorded():
 def test_models_that_cannot_be_taken_say_what_to_do():
     with pytest.raises(ValueError, match=r"training mode. Call model.eval\(\)"):
         optimize(Tiny(), (X,))
-    with pytest.raises(TypeError, match="already TorchScript"):
-        optimize(torch.jit.script(Tiny().eval()), (X,))
+    for model in scripted(Tiny().eval()):
+        with pytest.raises(TypeError, match="already TorchScript"):
+            optimize(model, (X,))
     with pytest.raises(ValueError, match="give an example"):
         optimize(Tiny().eval())
 

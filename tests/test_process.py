@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from networks import Lambda, Tiny, assert_same_behaviour, ready
-from support import run_python
+from support import needs_torchscript, run_python
 from torch import nn
 
 from torch_ext import optimize
@@ -50,6 +50,7 @@ def test_a_model_may_hold_a_lock(lock):
     assert_same_behaviour(fast, model, X)
 
 
+@needs_torchscript
 def test_a_failed_script_leaves_the_result_usable():
     model = Lambda(lambda self, x: self.a(x) * self.a.out_channels if x.sum() > 0 else x, a=nn.Conv2d(3, 4, 1))
     fast = optimize(model, (X.abs(),))

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from cases import pair
-from support import assert_near, assert_same, channels_last, ops, random_bytes
+from support import assert_near, assert_same, channels_last, needs_torchscript, ops, random_bytes
 
 from torch_ext import functional
 
@@ -94,8 +94,12 @@ class Everything(torch.nn.Module):
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, lambda model: torch.jit.trace(model, (torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)))],
+    [
+        lambda model: torch.jit.script(model),
+        lambda model: torch.jit.trace(model, (torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3))),
+    ],
 )
+@needs_torchscript
 def test_torchscript_round_trip(convert):
     file = io.BytesIO()
     torch.jit.save(convert(Everything()), file)

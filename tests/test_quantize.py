@@ -4,10 +4,10 @@ import weakref
 import pytest
 import torch
 from networks import Lambda, Tiny, operators_run, ready
-from support import TARGETS, assert_same
+from support import HAS_TORCHSCRIPT, TARGETS, assert_same
 from torch import nn
 
-from benchmarks import accuracy, models, pretrained
+from benchmarks import models, pretrained
 from torch_ext import optimize, quantize
 from torch_ext._library import native
 
@@ -122,7 +122,10 @@ def test_bad_or_constant_data():
 def test_the_file_is_a_quarter_of_the_float_one():
     def size(module):
         file = io.BytesIO()
-        torch.jit.save(torch.jit.script(module), file)
+        if HAS_TORCHSCRIPT:
+            torch.jit.save(torch.jit.script(module), file)
+        else:
+            torch.save(module, file)
         return file.tell()
 
     model, x = models.build("resnet18", 64), torch.randn(2, 3, 64, 64)
@@ -132,6 +135,8 @@ def test_the_file_is_a_quarter_of_the_float_one():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", pretrained.CLASSIFIERS)
 def test_pretrained_models_are_as_accurate_as_in_onnx_runtime(name):
+    from benchmarks import accuracy  # no quick test needs ONNX Runtime, which lags behind new Pythons
+
     results = accuracy.compare(name)
     assert results["torch_ext"].error <= results["ONNX Runtime"].error
     assert results["torch_ext"].agreement >= results["ONNX Runtime"].agreement

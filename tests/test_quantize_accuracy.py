@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Lambda, Tiny, ready, stages_run
-from support import TARGETS, assert_same
+from support import TARGETS, as_saved, assert_same
 from torch import nn
 from torch.ao import quantization as ao
 
@@ -158,7 +158,7 @@ def test_a_state_dict_decides_the_precisions():
     for mix in (*mixes, *mixes[::-1]):
         fresh.load_state_dict(mix.state_dict())
         assert_same(fresh(x), mix(x))
-        assert_same(torch.jit.script(fresh)(x), mix(x))
+        assert_same(as_saved(fresh)(x), mix(x))
     for mix in mixes:  # as safetensors gives it back: sorted, and without metadata
         fresh.load_state_dict(dict(sorted(mix.state_dict().items())))
         assert error(fresh(x)[0], mix(x)[0]) < 0.02
@@ -292,7 +292,7 @@ def test_bytes_run_through(name):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             assert_same(small(data[0]), actual)
-    assert_same(torch.jit.script(small)(data[0]), actual)
+    assert_same(as_saved(small)(data[0]), actual)
 
 
 class Trainable(nn.Module):

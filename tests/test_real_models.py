@@ -4,7 +4,7 @@ import torch
 import torchvision
 import transformers
 from networks import ATEN_KERNELS, assert_same_behaviour, operators_run, ready
-from support import assert_near
+from support import as_saved, assert_near, scripted
 from torch import nn
 
 from benchmarks import models
@@ -59,7 +59,7 @@ def test_segmentation_model(name):
     fast = optimize(model, (torch.randn(1, 3, 96, 96),))
     x = torch.randn(2, 3, 77, 130)
     assert_same_behaviour(fast, model, x, tolerance=1e-3)
-    assert_near(torch.jit.script(fast)(x)["out"], fast(x)["out"])
+    assert_near(as_saved(fast)(x)["out"], fast(x)["out"])
 
 
 def test_hugging_face_model():
@@ -93,7 +93,7 @@ def test_detector_is_optimized_in_parts():
     images = [torch.rand(3, 90, 131), torch.rand(3, 111, 80)]
     assert_same_behaviour(fast, model, images, tolerance=1e-2)
     assert "aten::convolution" not in operators_run(fast, images)
-    assert_near(torch.jit.script(fast)(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-3)
+    assert_near(as_saved(fast)(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-3)
 
 
 class Audio(nn.Module):
@@ -121,6 +121,6 @@ def test_audio_model():
     fast = optimize(model, (torch.randn(1, 1, 64),))
     assert "fused_conv2d + batch_norm + gelu" in fast.report
     wave = torch.randn(3, 1, 201)
-    for runner in (fast, torch.jit.script(fast)):
+    for runner in (fast, *scripted(fast)):
         assert_same_behaviour(runner, model, wave)
     assert "aten::convolution" not in operators_run(fast, wave)

@@ -6,16 +6,15 @@ import pytest
 import torch
 from networks import Tiny, ready
 from saved_models import MODELS, Packed, Queries, Token
-from support import assert_near
+from support import HAS_TORCHSCRIPT, assert_near, scripted, traced
 
 import torch_ext
 
 SAVED = Path(__file__).with_name("saved")
 LOADERS = {
-    "torchscript.pt": torch.jit.load,
     "pickle.pt": lambda path: torch.load(path, weights_only=False),
     "pt2": lambda path: torch.export.load(path).module(),
-}
+} | ({"torchscript.pt": torch.jit.load} if HAS_TORCHSCRIPT else {})
 
 
 def stored(suffix):
@@ -52,9 +51,9 @@ def test_an_old_pickle_can_be_saved_again(name, tmp_path):
     model = LOADERS["pickle.pt"](SAVED / f"{name}.pickle.pt")
     torch.save(model, tmp_path / "again")
     assert_gives_its_sample(LOADERS["pickle.pt"](tmp_path / "again"), name)
-    if name != "parts.float":
-        assert_gives_its_sample(torch.jit.trace(model, (torch.randn(1, 3, 8, 8),)), name)
-    assert_gives_its_sample(torch.jit.script(model), name)
+    traces = [] if name == "parts.float" else traced(model, torch.randn(1, 3, 8, 8))
+    for form in (*traces, *scripted(model)):
+        assert_gives_its_sample(form, name)
 
 
 @pytest.mark.parametrize("kind", ["float", "int8"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Lambda, assert_same_behaviour, operators_run, stages_run
-from support import assert_near, assert_same
+from support import as_saved, assert_near, assert_same, scripted, traced
 from torch import nn
 
 from torch_ext import functional, optimize, report
@@ -167,7 +167,7 @@ def test_layer_runs_on_our_kernels_at_any_size_and_on_any_threads(name):
     fast = optimize(model, (torch.randn(shape),))
     assert fast.report.startswith("The model runs as one graph")
     assert left_to_pytorch(fast) <= set(allowed), fast.report
-    saved, x = torch.jit.script(fast), torch.randn(OTHER[shape])
+    saved, x = as_saved(fast), torch.randn(OTHER[shape])
     assert_same_behaviour(saved, model, x)
     expected = fast(x)
     torch.set_num_threads(3)
@@ -199,7 +199,7 @@ def test_masks_of_the_fused_encoder_layer_in_place(norm_first):
 def test_a_transformer_block_is_one_call_of_the_engine():
     x = torch.randn(ROWS)
     fast = optimize(MODELS["attention"][1](), (x,))
-    assert str(torch.jit.script(fast).graph).count("run_program") == 1
+    assert all(operators_run(form, x).count("torch_ext::run_program") == 1 for form in (fast, *scripted(fast)))
     assert [algorithm == "attention" for _, algorithm in stages_run(fast, x)] == [False, True, False]
 
 
@@ -263,7 +263,7 @@ def test_cutting_windows_and_joining_them_are_one_copy_each():
     model, x = Lambda(shifted_windows, a=nn.Conv2d(4, 24, 1), b=nn.Linear(24, 24)), torch.randn(2, 4, 9, 11)
     fast = optimize(model, (x,))
     assert [algorithm for _, algorithm in stages_run(fast, x)].count("gather") == 2
-    for form in (fast, torch.jit.script(fast), optimize(copy.deepcopy(model), inplace=True)):
+    for form in (fast, *scripted(fast), optimize(copy.deepcopy(model), inplace=True)):
         for other in (x, torch.randn(1, 4, 14, 21), torch.randn(3, 4, 10, 13)):
             assert_same_behaviour(form, model, other)
 
@@ -286,5 +286,5 @@ def test_what_depends_only_on_sizes_is_kept_until_they_or_a_weight_change():
         assert "aten::upsample_bicubic2d" not in operators_run(fast, each)
     model.b.weight.neg_()
     fast.load_state_dict(optimize(model, (x,)).state_dict())
-    for form in (fast, copy.deepcopy(fast), torch.jit.trace(fast, (x,)), torch.export.export(fast, (x,)).module()):
+    for form in (fast, copy.deepcopy(fast), *traced(fast, x), torch.export.export(fast, (x,)).module()):
         assert_same_behaviour(form, model, x)

@@ -3,9 +3,9 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow bench fuzz fuzz-models wheel sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow test-matrix bench bench-manual fuzz fuzz-models wheel sanitize sanitize-quick lint format
 
-.venv/ready: requirements-dev.txt
+.venv/ready: requirements-dev.txt requirements-test.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
@@ -27,14 +27,36 @@ test: build
 test-slow: build sanitize-quick
 	$(BIN)/pytest -m slow $(ARGS)
 
+# The oldest Python and torch that the README names, and the newest.
+test-matrix: .venv/ready
+	PINS=torchao==0.15.0 .ci/matrix 3.10 2.9.1 $(ARGS)
+	.ci/matrix 3.15 2.16.0 $(ARGS)
+
 # OpenVINO's core needs only NumPy. Its dependencies would bring telemetry.
 .venv/peers: .venv/ready
 	$(BIN)/pip install --quiet --no-deps openvino
 	touch $@
 
 # Left to itself, NumPy's OpenBLAS picks its best kernels.
+BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
+RESULTS := build/benchmarks
+ALL_ON_AVX2 := TORCH_EXT_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 FBGEMM_ENABLE_INSTRUCTIONS=AVX2
+
 bench: build .venv/peers
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+	$(BENCH) $(ARGS)
+
+# Measures all that docs/performance.md shows, and rewrites its tables.
+bench-manual: build .venv/peers
+	$(BENCH) networks --no-inductor --filter '^(?!.*(batch 8|others|trained|int8 attention))' --rounds 5 --output $(RESULTS)/networks
+	$(BENCH) --output $(RESULTS)/operators
+	$(BENCH).precisions
+	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
+	$(BENCH).engine
+	$(BENCH).resources
+	$(BENCH) sweep --rounds 3 --output $(RESULTS)/sweep
+	$(BENCH) --threads 1 --rounds 3 --output $(RESULTS)/one-thread
+	$(ALL_ON_AVX2) $(BENCH) conv int8 layers --rounds 3 --output $(RESULTS)/avx2
+	$(BENCH).manual
 
 fuzz: build
 	$(BIN)/python tests/fuzz.py $(ARGS)

@@ -1,11 +1,8 @@
 """Times our operators and networks against their peers: `python -m benchmarks [suite ...] [--filter REGEX]`."""
 
 import argparse
-import json
-import logging
 import re
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +10,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks import float_conv, int8_conv, libraries, matmul, networks, pooling, report, row_layers, three_body
-from benchmarks.timing import OURS, Row, machine, machine_limits, medians
+from benchmarks.timing import OURS, Row, machine, machine_limits, medians, set_up
 
 OPERATOR_SUITES = {
     "conv": float_conv.rows,
@@ -56,7 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--no-inductor", action="store_true", help="leaves out torch.compile, which compiles for minutes"
     )
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/results"), help="gets .json and .png")
+    parser.add_argument("--output", type=Path, default=report.RESULTS / "results", help="gets .json and .png")
     options = parser.parse_args()
     suites = {
         **OPERATOR_SUITES,
@@ -71,11 +68,9 @@ def main() -> None:
     if not rows:
         parser.error(f"no row matches {options.filter!r}")
 
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    set_up()
     torch.set_num_threads(options.threads)
     threadpool_limits(options.threads, user_api="blas")  # NumPy has a pool of its own
-    torch.set_grad_enabled(False)
     limits = machine_limits()
     print(
         f"{machine()}\nFMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, bandwidth {limits['bandwidth'] / 1e9:.0f} GB/s"
@@ -89,9 +84,7 @@ def main() -> None:
 
     summary = report.groups(results)
     print(f"\n{report.table(summary)}")
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    record = {"machine": machine(), "limits": limits, "groups": summary, "rows": results}
-    options.output.with_suffix(".json").write_text(json.dumps(record, indent=1))
+    report.save(options.output, limits=limits, groups=summary, rows=results)
     report.chart(summary, machine(), options.output.with_suffix(".png"))
 
 

@@ -1,13 +1,12 @@
 """How closely int8 classifiers agree with their float originals: `python -m benchmarks.accuracy`."""
 
-import logging
-import warnings
 from typing import NamedTuple
 
 import torch
 
 import torch_ext
 from benchmarks import peers, pretrained
+from benchmarks.timing import set_up
 
 BATCH = 8
 
@@ -36,8 +35,7 @@ def compare(name: str) -> dict[str, Agreement]:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    set_up()
     for model_name in pretrained.CLASSIFIERS:
         for contender, result in compare(model_name).items():
             print(f"{model_name:<24} {contender:<13} logit error {result.error:.2%}, same top-1 {result.agreement:.1%}")

@@ -1,34 +1,22 @@
-"""What the engine costs beside the arithmetic, in time and in memory: `python -m benchmarks.engine [measure ...]`."""
+"""What the engine costs beside the arithmetic, and how it scales: `python -m benchmarks.engine [measure ...]`."""
 
 import copy
-import logging
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import torch_ext
-from benchmarks import models, peers
-from benchmarks.resources import peak_megabytes
+from benchmarks import models
+from benchmarks.report import Measures, run_measures
 from benchmarks.timing import medians
-
-# Each runs in a process of its own, and is given the saved model's path and the input's shape.
-MEMORY_SCRIPTS = {
-    "torch_ext": ("import torch, torch_ext", "m = torch.jit.load(path); run = lambda: m(torch.ones(shape))"),
-    "ONNX Runtime": (
-        "import numpy, onnxruntime",
-        "m = onnxruntime.InferenceSession(path); run = lambda: m.run(None, {'x': numpy.ones(shape, 'f')})",
-    ),
-}
 
 
 def optimized(name: str) -> tuple[nn.Module, torch.Tensor]:
@@ -36,14 +24,14 @@ def optimized(name: str) -> tuple[nn.Module, torch.Tensor]:
     return torch_ext.optimize(models.build(name), (x,)), x
 
 
-def step() -> None:
+def step() -> Measures:
     x, depths = torch.randn(1, 8, 1, 1), (8, 136)
     chains = [nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(depth))).eval() for depth in depths]
     short, long = medians({str(len(m)): partial(torch_ext.optimize(m, (x,)), x) for m in chains}, 15).values()
-    print(f"one more step of a plan: {(long - short) / (depths[1] - depths[0]) * 1e6:.2f} us")
+    yield "One more step of a plan", (f"{(long - short) / (depths[1] - depths[0]) * 1e6:.2f} µs")
 
 
-def threads() -> None:
+def threads() -> Measures:
     fast, x = optimized("mobilenet_v2")
 
     def serve(count: int) -> None:
@@ -56,7 +44,10 @@ def threads() -> None:
         calls = {"one": partial(serve, 1), "two": partial(serve, 2), "callers": lambda: list(pool.map(serve, [1, 1]))}
         one, two, callers = medians(calls, 15, rest=True).values()
     torch.set_num_threads(2)
-    print(f"MobileNetV2, over one thread: two threads {one / two:.2f}x, two callers {2 * one / callers:.2f}x")
+    yield (
+        "mobilenet_v2, speed over one thread: two threads; two callers with one each",
+        f"{one / two:.2f}; {2 * one / callers:.2f}",
+    )
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -65,35 +56,15 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def new_sizes() -> None:
+def new_sizes() -> Measures:
     for name in ("mobilenet_v3_small", "resnet18"):
         fast, _ = optimized(name)
         calls = [partial(fast, torch.randn(1, 3, size, size + 3)) for size in range(200, 240)]
         ratios = [_seconds(call) / statistics.median(_seconds(call) for _ in range(3)) for call in calls]
-        print(f"{name}: the first call at a new size takes {statistics.median(ratios):.2f}x a later one's time")
+        yield f"{name}, time of the first call at a new size over a later one", f"{statistics.median(ratios):.2f}"
 
 
-def many_sizes() -> None:
-    fast, x = optimized("mobilenet_v3_small")
-    fast(x)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = peak_megabytes()
-    for index in range(10_000):
-        fast(torch.ones(1, 3, 32 + index // 100, 32 + index % 100))
-    print(f"10,000 sizes of MobileNetV3-Small: {peak_megabytes() - before:.0f} MB more")
-
-
-def attention_memory() -> None:
-    for tokens in (4_000, 16_000):
-        x = torch.randn(1, 1, tokens, 64)
-        torch_ext.clear_cache()
-        Path("/proc/self/clear_refs").write_text("5")
-        before = peak_megabytes()
-        torch_ext.functional.scaled_dot_product_attention(x, x, x)
-        print(f"attention over {tokens} tokens: {peak_megabytes() - before:.1f} MB, with its result")
-
-
-def forms() -> None:
+def forms() -> Measures:
     for name in ("mobilenet_v2", "resnet18"):
         fast, x = optimized(name)
         program = torch.export.export(fast, (x,))
@@ -108,29 +79,19 @@ def forms() -> None:
                 "backend": torch.compile(models.build(name), backend="torch_ext"),
             }
         times = medians({form: partial(runner, x) for form, runner in runners.items()}, 61)
-        print(f"{name}, time over eager:", ", ".join(f"{form} {times[form] / times['eager']:.3f}" for form in times))
+        eager = times.pop("eager")
+        yield (
+            f"{name}, time over a plain call: {'; '.join(times)}",
+            "; ".join(f"{each / eager:.2f}" for each in times.values()),
+        )
 
 
-def peak_memory() -> None:
-    fast, _ = optimized("resnet50")
-    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024"
-    for shape in ((1, 3, 224, 224), (8, 3, 224, 224)):
-        with tempfile.TemporaryDirectory() as folder:
-            torch.jit.script(fast).save(Path(folder, "torch_ext"))
-            peers.export_onnx(models.build("resnet50"), torch.randn(shape), Path(folder, "ONNX Runtime"))
-            for name, (imports, load) in MEMORY_SCRIPTS.items():
-                given = f"path, shape = {str(Path(folder, name))!r}, {shape}"
-                steps = [given, imports, f"base = {peak}", load, "[run() for _ in range(5)]", f"print({peak} - base)"]
-                megabytes = subprocess.check_output([sys.executable, "-Wignore", "-c", "; ".join(steps)], text=True)
-                print(f"ResNet-50 at batch {shape[0]} in {name}: a peak of {int(megabytes)} MB above the imports")
+def two_ranks() -> Measures:
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "examples/split_batch.py"]
+    measures = ("batch 32 over two ranks of one thread", "each sample", "the link")
+    for measure, line in zip(measures, subprocess.check_output(launch, text=True).splitlines(), strict=True):
+        yield f"resnet18, {measure}", line.removeprefix(f"{measure}: ")
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_grad_enabled(False)
-    measures = {
-        each.__name__: each for each in (step, threads, new_sizes, many_sizes, attention_memory, forms, peak_memory)
-    }
-    for chosen in sys.argv[1:] or measures:
-        measures[chosen]()
+    run_measures("engine", [step, threads, new_sizes, forms, two_ranks])

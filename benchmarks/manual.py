@@ -6,11 +6,14 @@ A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benc
 import json
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-RESULTS, DOCS = Path("build/benchmarks"), Path("docs")
+from benchmarks.report import RESULTS
+
+DOCS = Path("docs")
 CLEAR_LOSS = 0.9  # one run moves by as much
 MOST_LOSSES = 12
 
@@ -30,16 +33,52 @@ def _against(figure: float, target: float | None) -> str:
     return f"{figure:.2f}" + ("" if target is None or figure >= target else f", short of {target:.3g}")
 
 
-def operators(record: dict[str, Any]) -> list[str]:
-    groups = [(row["group"], _against(row["ratio"], row["target"]), f"{row['worst']:.2f}") for row in record["groups"]]
-    losses = sorted((row for row in record["rows"] if row["ratio"] < CLEAR_LOSS), key=lambda row: row["ratio"])
-    losses = [row for row in losses if "a copy" not in row["peers"]]
-    lines = _table(["Group", "Figure", "Worst row"], groups)
-    if not losses:
-        return lines
+def _load(name: str) -> dict[str, Any] | None:
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def _share(rows: list[dict[str, Any]]) -> str:
+    """Of the limit that each row comes closer to."""
+    shares = [max(row["share"].values()) for row in rows if row["share"]]
+    return f"{min(shares) * 100:.0f}–{max(shares):.0%}" if shares else ""
+
+
+def _losses(record: dict[str, Any]) -> list[str]:
+    losses = [row for row in record["rows"] if row["ratio"] < CLEAR_LOSS and "a copy" not in row["peers"]]
+    losses.sort(key=lambda row: row["ratio"])
     worst = [(row["group"], row["name"], f"{row['ratio']:.2f}") for row in losses[:MOST_LOSSES]]
-    count = f"A peer clearly wins {len(losses)} of {len(record['rows'])} rows. The worst:"
-    return [*lines, "", count, "", *_table(["Group", "Row", "Figure"], worst)]
+    count = f"A peer clearly wins {len(losses)} of {len(record['rows'])} rows."
+    return ["", f"{count} The worst:", "", *_table(["Group", "Row", "Figure"], worst)] if losses else ["", count]
+
+
+def operators(record: dict[str, Any], beside: Iterable[tuple[str, str]] = ()) -> list[str]:
+    """`beside` gives the headings and names of other runs of the same rows."""
+    others = {
+        heading: {group["group"]: _against(group["ratio"], group["target"]) for group in other["groups"]}
+        for heading, name in beside
+        if (other := _load(name)) is not None
+    }
+    groups = [
+        (
+            group["group"],
+            _against(group["ratio"], group["target"]),
+            f"{group['worst']:.2f}",
+            _share([row for row in record["rows"] if row["group"] == group["group"]]),
+            *(figures.get(group["group"], "") for figures in others.values()),
+        )
+        for group in record["groups"]
+    ]
+    return [*_table(["Group", "Figure", "Worst row", "Share of the limit", *others], groups), *_losses(record)]
+
+
+def libraries(record: dict[str, Any]) -> list[str]:
+    rows = [(row["name"], *row["peers"], f"{row['ratio']:.2f}", row["note"]) for row in record["rows"]]
+    return _table(["Call", "Against", "Figure", "Notes"], rows)
+
+
+def measures(record: dict[str, Any]) -> list[str]:
+    return _table(["Measure", "Result"], record["rows"])
 
 
 def networks(record: dict[str, Any]) -> list[str]:
@@ -72,15 +111,22 @@ def precisions(record: dict[str, Any]) -> list[str]:
     return _table(["Speed; error", *names], ([name, *figures] for name, figures in cells.items()))
 
 
-TABLES = {"precisions": precisions, "networks": networks, "operators": operators, "sweep": operators}
+TABLES = {
+    "precisions": precisions,
+    "networks": networks,
+    "operators": partial(operators, beside=[("One thread", "one-thread"), ("Capped to AVX2", "avx2")]),
+    "sweep": operators,
+    "libraries": libraries,
+    "engine": measures,
+    "resources": measures,
+}
 
 
 def main() -> None:
     page = DOCS / "performance.md"
     text = page.read_text()
     for name, make in TABLES.items():
-        if (path := RESULTS / f"{name}.json").exists():
-            record = json.loads(path.read_text())
+        if (record := _load(name)) is not None:
             body = "\n".join([_machine(record), "", *make(record)])
             before, start, rest = text.partition(f"<!-- {name} -->\n")
             text = f"{before}{start}{body}\n{rest[rest.index('<!-- end -->') :]}"

@@ -1,8 +1,5 @@
 """Speed against error for each precision, on trained networks and real data: `python -m benchmarks.precisions`."""
 
-import json
-import logging
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +7,10 @@ from typing import Any
 import torch
 
 import torch_ext
-from benchmarks import peers, pretrained
-from benchmarks.timing import OURS, machine, medians
+from benchmarks import peers, pretrained, report
+from benchmarks.timing import OURS, machine, medians, set_up
 
-OUTPUT = Path("build/benchmarks/precisions")
+OUTPUT = report.RESULTS / "precisions"
 COLOURS = {OURS: "#d9822b", "ONNX Runtime": "#2b7bba", "OpenVINO": "#5b9e4d"}
 MARKERS = {"float32": "o", "int16": "D", "bfloat16": "s", "int8": "^"}
 
@@ -65,18 +62,15 @@ def chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-@torch.no_grad()
 def main() -> None:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    set_up()
     rows = []
     for name in pretrained.INT16_BOUNDS:
         for row in measure(name):
             rows.append(row)
             label = f"{name:<22} {row['engine']:<13} {row['precision']:<9}"
             print(f"{label} {row['seconds'] * 1e3:7.1f} ms {row['speed']:5.2f}x  error {row['error']:.1e}", flush=True)
-    OUTPUT.parent.mkdir(parents=True, exist_ok=True)
-    OUTPUT.with_suffix(".json").write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1))
+    report.save(OUTPUT, rows=rows)
     chart(rows, machine(), OUTPUT.with_suffix(".png"))
 
 

@@ -1,10 +1,34 @@
-"""Prints, groups and charts measured rows."""
+"""Prints, groups, charts and stores what was measured."""
 
+import json
 import statistics
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.timing import machine, set_up
+
+RESULTS = Path("build/benchmarks")
 Result = dict[str, Any]
+Measures = Iterator[tuple[str, str]]  # what was measured, and its figures in words
+
+
+def save(path: Path, **record: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".json").write_text(json.dumps({"machine": machine(), **record}, indent=1))
+
+
+def run_measures(name: str, measures: list[Callable[[], Measures]]) -> None:
+    """Those that the command line names, or else all. Only a whole run is stored."""
+    set_up()
+    by_name, rows = {each.__name__: each for each in measures}, []
+    for chosen in sys.argv[1:] or by_name:
+        for row in by_name[chosen]():
+            print(": ".join(row), flush=True)
+            rows.append(row)
+    if not sys.argv[1:]:
+        save(RESULTS / name, rows=rows)
 
 
 def line(result: Result) -> str:

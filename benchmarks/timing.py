@@ -1,9 +1,11 @@
 """The method: contenders take turns, round after round, and their medians are compared."""
 
+import logging
 import platform
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +40,13 @@ class Row:
     name: str
     prepare: Callable[[], Contest]
     target: float | None = None  # for the group's geometric mean
+
+
+def set_up() -> None:
+    """Exporters and peers warn a lot, and nothing here needs a gradient."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_grad_enabled(False)
 
 
 def medians(calls: dict[str, Callable[[], Any]], rounds: int, rest: bool = False) -> dict[str, float]:

@@ -27,7 +27,7 @@ def saved_forms(fast, example):
 
 def test_a_cast_that_the_example_did_not_need_stays():
     model = with_conv(lambda self, x: self.a(x.float() - 100))
-    for runner in saved_forms(optimize(model, (X,)), X)[:3]:
+    for runner in saved_forms(optimize(model, (X,)), X)[:-1]:  # an export pins every dtype
         assert_same_behaviour(runner, model, BYTES)
 
 

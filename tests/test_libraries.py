@@ -12,7 +12,7 @@ import torch
 import transformers
 from networks import ready
 from PIL import Image
-from support import ROOT, assert_near
+from support import ROOT, assert_near, needs_torchscript
 
 from torch_ext import optimize, report
 
@@ -135,6 +135,7 @@ def test_yolo_predicts_with_one_graph(tmp_path, monkeypatch):
     assert "stays in Python" not in report(yolo)
 
 
+@needs_torchscript  # to import MONAI
 def test_sliding_windows_over_a_volume():
     from monai.inferers import sliding_window_inference
     from monai.networks.nets import UNet

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
-from support import as_saved, assert_same, channels_last, scripted, traced
+from support import as_saved, assert_same, channels_last, needs_torchscript, scripted, traced
 from torch import nn
 
 from torch_ext import optimize
@@ -288,8 +288,9 @@ def branches_on_types(self, x):
     return self.b(y)
 
 
+@needs_torchscript
 def test_parts_keep_their_type_and_survive_copying():
-    model = Lambda(branches_on_types, a=conv(), b=as_saved(conv(8).eval()))
+    model = Lambda(branches_on_types, a=conv(), b=torch.jit.script(conv(8).eval()))
     fast = optimize(model, (X,))
     assert "a runs as one graph" in fast.report
     for runner in (fast, copy.deepcopy(fast)):

@@ -93,7 +93,8 @@ def test_detector_is_optimized_in_parts():
     images = [torch.rand(3, 90, 131), torch.rand(3, 111, 80)]
     assert_same_behaviour(fast, model, images, tolerance=1e-2)
     assert "aten::convolution" not in operators_run(fast, images)
-    assert_near(as_saved(fast)(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-3)
+    for saved in scripted(fast):
+        assert_near(saved(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-3)
 
 
 class Audio(nn.Module):

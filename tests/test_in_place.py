@@ -308,3 +308,15 @@ def test_a_question_about_strides_gets_the_real_answer():
     x = torch.randn(2, 4, 6, 6).contiguous(memory_format=torch.channels_last)
     expected = model(x)
     assert_near(optimize(model, inplace=True)(x), expected)
+
+
+@pytest.mark.parametrize("reshape", [lambda x: x.swapaxes_(2, 3), lambda x: x.unsqueeze_(0)[0]])
+@torch.no_grad()
+def test_an_argument_that_is_reshaped_in_place_stays_so(reshape):
+    model, plain = twins(Lambda(lambda self, x: self.conv(reshape(x)), conv=nn.Conv2d(3, 4, 3)))
+    for _ in range(2):
+        ours = torch.randn(2, 3, 6, 8)
+        theirs = ours.clone()
+        assert_near(model(ours), plain(theirs))
+        assert ours.stride() == theirs.stride()
+        assert torch.equal(ours, theirs)

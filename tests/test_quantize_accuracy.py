@@ -334,7 +334,8 @@ def by_pt2e(convert):
 
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(is_qat=True))
     with torch.enable_grad():
-        exported = torch.export.export(Trainable(), tuple(batches(1))).module()
+        # In torch 2.9, the quantizer finds its layers only in a strict export.
+        exported = torch.export.export(Trainable(), tuple(batches(1)), strict=True).module()
         model = trained(quantize_pt2e.prepare_qat_pt2e(exported, quantizer)).apply(pt2e.disable_observer)
     return pt2e.move_exported_model_to_eval(quantize_pt2e.convert_pt2e(model) if convert else model)
 

@@ -14,7 +14,7 @@ Padding = str | int | list[int] | tuple[int, int]
 
 @torch.jit.unused
 def _eager_int_list(value: Any) -> list[int]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # Dynamo in torch 2.9 cannot trace `list | tuple`
         return list(value)
     return [operator.index(item) for item in value] if getattr(value, "ndim", 0) else [operator.index(value)]
 
@@ -31,7 +31,7 @@ def int_list(value: Ints) -> list[int]:
 
 @torch.jit.unused
 def _eager_float_list(value: Any) -> list[float]:
-    return [float(item) for item in value] if isinstance(value, list | tuple) else [float(value)]
+    return [float(item) for item in value] if isinstance(value, (list, tuple)) else [float(value)]
 
 
 def float_list(value: Floats) -> list[float]:

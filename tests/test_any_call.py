@@ -138,6 +138,15 @@ def test_a_model_in_parts_can_be_exported(tmp_path):
     assert "aten::convolution" not in operators_run(loaded, x)
 
 
+@pytest.mark.parametrize("flat", [lambda y: y.flatten(1), lambda y: y.view(len(y), -1), lambda y: y.reshape(1, 1, -1)])
+def test_an_image_that_shrinks_to_one_pixel_can_be_flattened(flat):
+    model = ready(Lambda(lambda self, x: flat(self.conv(x)), conv=nn.Conv2d(3, 4, 3, stride=2)))
+    fast = optimize(model, (torch.randn(2, 3, 4, 4),))
+    for shape in [(2, 3, 4, 4), (1, 3, 3, 4), (3, 3, 9, 7)]:
+        x = torch.randn(shape)
+        assert_near(fast(x), model(x))
+
+
 def test_a_long_capture_shows_progress(monkeypatch, capsys):
     optimize(Lambda(SIZES["len"], a=conv()), (X,))
     capsys.readouterr()

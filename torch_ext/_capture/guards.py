@@ -112,6 +112,8 @@ class SizeLog:
             return
         environment: Any = next(iter(self._inputs.values())).node.shape_env
         evaluate = environment.evaluate_sym_node
+        # An operator that gets two answers to one question can loop for ever, as `view` does to drop a size of 1.
+        answered: set[sympy.Basic] = set()
 
         def record(node: Any, *args: Any, **kwargs: Any) -> Any:
             question = node._expr
@@ -120,11 +122,12 @@ class SizeLog:
             if self._inside_operator and node.pytype is bool and _only_chooses_layout(question, node.hint):
                 return node.hint  # export would first try to prove it, which can take seconds
             general_answer = kwargs.get("fallback_value")
-            may_pretend = self._inside_operator and self.general and not self._squeezing
+            may_pretend = self._inside_operator and self.general and not self._squeezing and question not in answered
             if may_pretend and None not in (general_answer, node.hint) and node.expr.free_symbols:
                 self.pretended |= node.hint != general_answer
                 return general_answer
             answer = evaluate(node, *args, **kwargs)
+            answered.add(question)
             if not self._inside_operator:
                 is_condition = node.pytype is bool
                 self.facts.append(

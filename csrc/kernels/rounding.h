@@ -114,7 +114,7 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
       peak = max(peak, max(magnitude(pair[0]), magnitude(pair[1])));
     }
     const Floats total = squares[0] + squares[1];
-    const Floats norm = (total >= kLeastSquares) & (total <= kMostSquares)
+    const Floats norm = ((total >= kLeastSquares) & (total <= kMostSquares))
                             ? root_from_above(total)
                             : peak * root_from_above(splat<Floats>(static_cast<float>(depth)));
     const Floats step = max(max(norm * (1 / kColumnNorm), peak * (1 / kRowNorm)), splat<Floats>(__FLT_MIN__));

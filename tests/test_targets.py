@@ -69,10 +69,9 @@ def test_arms_primitives_under_emulation(name, tmp_path):
 @pytest.mark.parametrize(("cpu", "expected"), [("Nehalem", "sse"), ("Haswell", "avx2")])
 @pytest.mark.slow
 def test_older_cpus_pick_their_target_and_pass_parity(cpu, expected):
-    assert (
-        run_python(PARITY, prefix=["qemu-x86_64", "-cpu", cpu], TORCH_EXT_ISA="", OMP_NUM_THREADS="1").stdout.strip()
-        == expected
-    )
+    # An inherited OPENBLAS_CORETYPE could send NumPy into instructions that this CPU lacks.
+    settings = {"TORCH_EXT_ISA": "", "OMP_NUM_THREADS": "1", "OPENBLAS_CORETYPE": cpu}
+    assert run_python(PARITY, prefix=["qemu-x86_64", "-cpu", cpu], **settings).stdout.strip() == expected
 
 
 @pytest.mark.slow

@@ -39,8 +39,8 @@ def _load(name: str) -> dict[str, Any] | None:
 
 
 def _share(rows: list[dict[str, Any]]) -> str:
-    """Of the limit that each row comes closer to."""
-    shares = [max(row["share"].values()) for row in rows if row["share"]]
+    """The bandwidth says little here, since most rows fit a cache."""
+    shares = [row["share"]["FMA peak"] for row in rows if "FMA peak" in row["share"]]
     return f"{min(shares) * 100:.0f}–{max(shares):.0%}" if shares else ""
 
 
@@ -69,7 +69,7 @@ def operators(record: dict[str, Any], beside: Iterable[tuple[str, str]] = ()) ->
         )
         for group in record["groups"]
     ]
-    return [*_table(["Group", "Figure", "Worst row", "Share of the limit", *others], groups), *_losses(record)]
+    return [*_table(["Group", "Figure", "Worst row", "Share of FMA peak", *others], groups), *_losses(record)]
 
 
 def libraries(record: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow test-matrix bench bench-manual fuzz fuzz-models wheel sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow test-matrix bench bench-manual bench-manual-avx2 fuzz fuzz-models wheel sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt requirements-test.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -40,22 +40,26 @@ test-matrix: .venv/ready
 # Left to itself, NumPy's OpenBLAS picks its best kernels.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 RESULTS := build/benchmarks
-ALL_ON_AVX2 := TORCH_EXT_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 FBGEMM_ENABLE_INSTRUCTIONS=AVX2
+NETWORKS := networks --no-inductor --filter '^(?!.*(batch 8|others|trained|int8 attention))' --rounds 5
 
 bench: build .venv/peers
 	$(BENCH) $(ARGS)
 
-# Measures all that docs/performance.md shows, and rewrites its tables.
+# Measures what docs/performance.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
-	$(BENCH) networks --no-inductor --filter '^(?!.*(batch 8|others|trained|int8 attention))' --rounds 5 --output $(RESULTS)/networks
+	$(BENCH) $(NETWORKS) --output $(RESULTS)/networks
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
 	$(BENCH).engine
 	$(BENCH).resources
 	$(BENCH) sweep --rounds 3 --output $(RESULTS)/sweep
-	$(BENCH) --threads 1 --rounds 3 --output $(RESULTS)/one-thread
-	$(ALL_ON_AVX2) $(BENCH) conv int8 layers --rounds 3 --output $(RESULTS)/avx2
+	$(BENCH).manual
+
+# ONNX Runtime picks its own ISA, so this needs a CPU without AVX-512.
+bench-manual-avx2: build .venv/peers
+	$(BENCH) $(NETWORKS) --output $(RESULTS)/networks-avx2
+	$(BENCH) --output $(RESULTS)/operators-avx2
 	$(BENCH).manual
 
 fuzz: build

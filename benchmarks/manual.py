@@ -6,7 +6,6 @@ A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benc
 import json
 import shutil
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -52,24 +51,17 @@ def _losses(record: dict[str, Any]) -> list[str]:
     return ["", f"{count} The worst:", "", *_table(["Group", "Row", "Figure"], worst)] if losses else ["", count]
 
 
-def operators(record: dict[str, Any], beside: Iterable[tuple[str, str]] = ()) -> list[str]:
-    """`beside` gives the headings and names of other runs of the same rows."""
-    others = {
-        heading: {group["group"]: _against(group["ratio"], group["target"]) for group in other["groups"]}
-        for heading, name in beside
-        if (other := _load(name)) is not None
-    }
+def operators(record: dict[str, Any]) -> list[str]:
     groups = [
         (
             group["group"],
             _against(group["ratio"], group["target"]),
             f"{group['worst']:.2f}",
             _share([row for row in record["rows"] if row["group"] == group["group"]]),
-            *(figures.get(group["group"], "") for figures in others.values()),
         )
         for group in record["groups"]
     ]
-    return [*_table(["Group", "Figure", "Worst row", "Share of FMA peak", *others], groups), *_losses(record)]
+    return [*_table(["Group", "Figure", "Worst row", "Share of FMA peak"], groups), *_losses(record)]
 
 
 def libraries(record: dict[str, Any]) -> list[str]:
@@ -114,11 +106,13 @@ def precisions(record: dict[str, Any]) -> list[str]:
 TABLES = {
     "precisions": precisions,
     "networks": networks,
-    "operators": partial(operators, beside=[("One thread", "one-thread"), ("Capped to AVX2", "avx2")]),
+    "operators": operators,
     "sweep": operators,
     "libraries": libraries,
     "engine": measures,
     "resources": measures,
+    "networks-avx2": networks,
+    "operators-avx2": operators,
 }
 
 

@@ -1,5 +1,7 @@
 """The models behind the files in tests/saved. Pickles name these classes, and state_dicts their layers: change none."""
 
+import collections
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -155,3 +157,65 @@ class Token(Queries):
     def forward(self, x):
         order = torch.arange(x.size(0))[:, None, None]
         return self.ask(torch.cat([self.queries.expand(x.size(0), -1, -1), self.conv(x).flatten(2).mT], 1)) + order
+
+
+Result = collections.namedtuple("Result", "hidden heads")
+torch.utils._pytree._register_namedtuple(Result, serialized_type_name="saved_models.Result")
+
+
+class Structured(nn.Module):
+    """It takes ids, a mask and an option, and returns a class of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.a, self.b = nn.Embedding(20, 16), nn.Linear(16, 48), nn.Linear(16, 4)
+
+    def forward(self, ids, *, mask=None, pooled=False):
+        q, k, v = self.a(self.table(ids) + torch.arange(ids.size(1))[:, None] / 8).chunk(3, -1)
+        hidden = F.scaled_dot_product_attention(q, k, v, mask[:, None])
+        return Result(hidden, {"scores": self.b(hidden.mean(1) if pooled else hidden)})
+
+
+class Windows(nn.Module):
+    """It gathers pixels into shifted windows, and has a GRU and a 1-D filter."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.mix = nn.Conv2d(3, 16, 2, 2), nn.Linear(16, 16)
+        self.gru, self.along = nn.GRU(16, 6, 2, batch_first=True), nn.Conv1d(6, 4, 3)
+
+    def forward(self, x):
+        y = self.conv(x).permute(0, 2, 3, 1).roll((-2, -2), (1, 2))
+        batch, height, width, channels = y.shape
+        y = y.view(batch, height // 4, 4, width // 4, 4, channels).transpose(2, 3).reshape(-1, 16, channels)
+        return self.along(self.gru(self.mix(y))[0].mT)
+
+
+class Volume(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv3d(1, 8, 3, padding=1), nn.BatchNorm3d(8), nn.ReLU(), nn.ConvTranspose3d(8, 2, 2, 2))
+        )
+
+    def forward(self, x):
+        return self.layers(x[:, None])[..., ::4, ::4]
+
+
+class Trained(nn.Module):
+    """With the fake quantizers that training for int8 leaves, and optionally a branch that keeps it in parts."""
+
+    def __init__(self, branches=False):
+        super().__init__()
+        ao = torch.ao.quantization
+        self.branches, self.body = branches, nn.Sequential(ao.QuantStub(), nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 1))
+        self.body.qconfig = ao.get_default_qat_qconfig("qnnpack")
+        ao.prepare_qat(self.body, inplace=True)(torch.randn(4, 3, 16, 16))
+        for module in self.body.apply(ao.disable_observer).modules():
+            module.qconfig = None  # it holds local functions, which do not pickle
+
+    def forward(self, x):
+        return self.body(-x if self.branches and bool(x.sum() > 0) else x)
+
+
+MODELS |= {"windows": Windows, "volume": Volume, "trained": Trained, "trained_parts": lambda: Trained(True)}

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from networks import Tiny, ready
-from saved_models import MODELS, Packed, Queries, Token
+from saved_models import MODELS, Packed, Queries, Structured, Token
 from support import HAS_TORCHSCRIPT, assert_near, scripted, traced
+from torch.utils._pytree import tree_leaves
 
 import torch_ext
 
@@ -14,7 +15,7 @@ SAVED = Path(__file__).with_name("saved")
 LOADERS = {
     "pickle.pt": lambda path: torch.load(path, weights_only=False),
     "pt2": lambda path: torch.export.load(path).module(),
-} | ({"torchscript.pt": torch.jit.load} if HAS_TORCHSCRIPT else {})
+} | (dict.fromkeys(["torchscript.pt", "traced.pt", "frozen.pt"], torch.jit.load) if HAS_TORCHSCRIPT else {})
 
 
 def stored(suffix):
@@ -24,8 +25,10 @@ def stored(suffix):
 @torch.no_grad()
 def assert_gives_its_sample(model, name):
     x, expected = torch.load(SAVED / f"{name}.sample.pt")
-    # Float work between int8 layers differs between CPUs in its last bits, which can move a byte by one step.
-    assert_near(model(x), expected, 2e-2 if ".int8" in name else 2e-3 if ".int16" in name else 1e-4)
+    actual = model(x[0], mask=x[1]) if name.startswith("structured") else model(x)
+    for pair in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        # Float work between int8 layers differs between CPUs in its last bits, which can move a byte by one step.
+        assert_near(*pair, 2e-2 if ".int8" in name else 2e-3 if ".int16" in name else 1e-5)
 
 
 @pytest.mark.parametrize(("name", "suffix"), [(name, suffix) for suffix in LOADERS for name in stored(suffix)])
@@ -33,16 +36,23 @@ def test_a_saved_model_gives_its_outputs(name, suffix):
     assert_gives_its_sample(LOADERS[suffix](SAVED / f"{name}.{suffix}"), name)
 
 
-@pytest.mark.parametrize("name", stored("state_dict.pt"))
-def test_a_state_dict_fits_what_the_same_call_returns_now(name):
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [(name, suffix) for suffix in ("state_dict.pt", "bare_state_dict.pt") for name in stored(suffix)],
+)
+def test_a_state_dict_fits_what_the_same_call_returns_now(name, suffix):
     torch.manual_seed(1)
     x, architecture = torch.randn(2, 3, 16, 16), name.split(".")[0]
     if architecture == "packed":
         fresh = Packed()
+    elif architecture == "structured":
+        model, call = Structured().eval(), {"ids": torch.randint(20, (2, 6)), "mask": torch.ones(2, 6).bool()}
+        fresh = torch_ext.quantize(model, [call]) if "int8" in name else torch_ext.optimize(model, (), call)
     else:
         model = ready(MODELS[architecture]() if architecture in MODELS else Tiny(8))
+        model, x = (model.double(), x.double()) if "double" in name else (model, x)
         fresh = torch_ext.quantize(model, [x]) if "int8" in name else torch_ext.optimize(model, (x,))
-    fresh.load_state_dict(torch.load(SAVED / f"{name}.state_dict.pt"))
+    fresh.load_state_dict(torch.load(SAVED / f"{name}.{suffix}"))
     assert_gives_its_sample(fresh, name)
 
 

@@ -45,8 +45,11 @@ TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 
 def target_flags(machine: str = platform.machine()) -> dict[str, str]:
     known = PORTABLE_TARGETS | MACHINES.get(machine, {})
-    wanted = os.environ.get("TORCH_EXT_TARGETS", ",".join(set(known) - {"emulated"})).split(",")
-    return {name: flags for name, flags in known.items() if name in (*wanted, "generic") or wanted == ["all"]}
+    wanted = os.environ.get("TORCH_EXT_TARGETS", "").replace(",", " ").split() or set(known) - {"emulated"}
+    names = ["all", *PORTABLE_TARGETS, *X86_TARGETS, *ARM_TARGETS]  # one list may serve several machines
+    if unknown := sorted(set(wanted) - set(names)):
+        raise ValueError(f"TORCH_EXT_TARGETS names {', '.join(unknown)}, but the choices are {', '.join(names)}")
+    return {name: flags for name, flags in known.items() if name in (*wanted, "generic") or "all" in wanted}
 
 
 class Group(NamedTuple):
@@ -92,8 +95,12 @@ class GroupedBuild(BuildExtension):
             sources = list(map(str, groups[name].sources))
             return self.compiler.compile(sources, f"{self.build_temp}/{name}", extra_postargs=flags)
 
+        # Ninja runs MAX_JOBS compilers for a group, so only groups of one source may run side by side.
+        single = [name for name, group in groups.items() if len(group.sources) == 1]
         with ThreadPoolExecutor(int(os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0)))))) as pool:
-            return [path for paths in pool.map(objects_of, groups) for path in paths]
+            objects = list(pool.map(objects_of, single))
+        objects += [objects_of(name) for name in groups if name not in single]
+        return [path for paths in objects for path in paths]
 
     def link(self, inputs: list[str], output: Path, flags: str) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -122,6 +129,7 @@ class PackageBuild(GroupedBuild):
 
 
 if __name__ == "__main__":
+    target_flags()  # refuses a misspelt target before anything is compiled
     # pip puts ninja beside Python, which is on the PATH only in an activated environment.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     setup(

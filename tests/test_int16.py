@@ -268,3 +268,62 @@ def test_another_precision_is_refused_with_the_choices():
 def test_pretrained_models_stay_within_their_bounds(name):
     model, x = pretrained.model(name), pretrained.samples(name)[1]
     assert error(optimize(model, (x,), precision="int16")(x), model(x)) < pretrained.INT16_BOUNDS[name]
+
+
+def normalized(model, x):
+    """With the statistics that training on such data would leave."""
+    for module in model.modules():
+        module.momentum = 1.0
+    model.train()(x)
+    return model.eval()
+
+
+AFTER_AN_OFFSET = {
+    "batch norm": lambda: (nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64)), (4, 64, 24, 24)),
+    "padded": lambda: (nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64)), (4, 64, 24, 24)),
+    "pointwise": lambda: (nn.Sequential(nn.Conv2d(96, 96, 1), nn.BatchNorm2d(96), nn.ReLU()), (4, 96, 12, 12)),
+    "linear": lambda: (nn.Sequential(nn.Linear(256, 128), nn.BatchNorm1d(128)), (64, 256)),
+    "instance norm": lambda: (nn.Sequential(nn.Conv2d(64, 64, 3), nn.InstanceNorm2d(64)), (2, 64, 24, 24)),
+    "volume": lambda: (nn.Sequential(nn.Conv3d(32, 32, 3), nn.BatchNorm3d(32)), (2, 32, 8, 8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_AN_OFFSET)
+@pytest.mark.parametrize("offset", [3, 10, 30, 300, -3000])
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.usefixtures("gaining_target")
+def test_an_offset_that_a_norm_removes_leaves_no_more_error(name, offset, by_channel):
+    model, sizes = AFTER_AN_OFFSET[name]()
+    x = torch.randn(sizes) + offset * (torch.randn(sizes[1], *[1] * (len(sizes) - 2)) if by_channel else 1)
+    exact = copy.deepcopy(normalized(model, x)).double()(x.double())
+    assert error(optimize(model, (x,), precision="int16")(x), exact) < max(3e-3, 10 * error(model(x), exact))
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_4x4"])
+def test_weights_that_sum_to_zero_cancel_an_offset(target, algorithm):
+    native.force_algorithm(algorithm)
+    x, w = torch.randn(1, 48, 12, 12) + 100, unit_filter((32, 48, 3, 3))
+    w -= w.mean((1, 2, 3), keepdim=True)
+    assert error(conv(x, w, padding=(0,) * 4), reference_conv(x, w)) < 1e-3
+
+
+def test_attention_bears_a_large_bias_of_the_keys(target):
+    q, k, v = torch.randn(3, 1, 2, 200, 64)
+    q[..., :4] += 30
+    k[..., :4] += torch.tensor([300, -280, 310, -290])
+    assert error(attention(q, k, v), F.scaled_dot_product_attention(q.double(), k.double(), v.double())) < 1e-3
+
+
+@pytest.mark.parametrize("leftover", [30, 1e4, 1e30])
+@pytest.mark.parametrize("channels", [slice(3, 4), slice(None)])
+@pytest.mark.parametrize("hidden", [slice(150, None), slice(None, 190)])
+def test_what_masked_slots_hold_adds_no_error(target, leftover, channels, hidden):
+    native.force_algorithm("direct")
+    q, k, v = torch.randn(3, 1, 1, 200, 64)
+    mask = torch.ones(200, dtype=torch.bool)
+    mask[hidden] = False
+    expected = F.scaled_dot_product_attention(q, k, v, mask[None])[0]
+    for spoilt in (v, k):
+        spoilt[:, :, hidden, channels] *= leftover
+        text = "attention inputs=0,1,2 mask=3 heads=1,1,1 factor=0.125 causal=0 spelt_out=0"
+        assert error(step(text, [q, k, v, mask]), expected) < 1e-3

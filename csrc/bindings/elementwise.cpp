@@ -85,8 +85,8 @@ Tensor fused_elementwise(at::TensorList inputs, const std::optional<c10::List<Te
   problem.gated = given(scale) && scale->dim() == 4;
   problem.shift = terms(shift);
   const Context context = aten_context();
-  run_layer(context, *prepare_elementwise(context, problem),
-            {data.data(), given(residual) ? data_of(*residual) : nullptr, problem.scale, output.data_ptr()});
+  const Buffers buffers{data.data(), given(residual) ? data_of(*residual) : nullptr, problem.scale, output.data_ptr()};
+  as_operator(checks.op, [&] { run_layer(context, *prepare_elementwise(context, problem), buffers); });
   return output;
 }
 

@@ -159,12 +159,14 @@ Tensor interpolate(const Tensor& input, c10::SymIntArrayRef given_size, std::opt
   const Tensor source = format == at::MemoryFormat::Contiguous ? input : input.contiguous(format);
   Resize resize{.from = {input.size(0), 1, 1, 1},
                 .to = {input.size(0), 1, 1, 1},
+                .dims = dims,
                 .channels = input.size(1),
                 .input = layout_of(source),
                 .output = layout_of(output),
                 .linear = mode == "linear",
                 .align_corners = align_corners,
-                .exact = mode == "nearest-exact"};
+                .exact = mode == "nearest-exact",
+                .given_channels_last = dims > 1 && input.is_contiguous(channels_last_format(input.dim()))};
   for (int64_t dim = 0; dim < dims; ++dim) {
     resize.from[kAxes - dims + dim] = input.size(dim + 2);
     resize.to[kAxes - dims + dim] = output.size(dim + 2);

@@ -8,6 +8,17 @@
 #include "ops/resize/resize.h"
 
 namespace torch_ext::engine {
+namespace {
+
+// Such a bias cancels an offset in the input, as a batch norm's does, but not the error of rounding that offset.
+bool has_large_bias(const float* bias, int64_t channels) {
+  constexpr double kLargestBias = 8;  // the root of the mean square; activations are of the order of 1
+  double squares = 0;
+  for (int64_t c = 0; bias != nullptr && c < channels; ++c) squares += static_cast<double>(bias[c]) * bias[c];
+  return squares > kLargestBias * kLargestBias * static_cast<double>(channels);
+}
+
+}  // namespace
 
 Extents extents_of(const Shape<int64_t>& shape) {
   const auto& sizes = shape.sizes;
@@ -112,7 +123,7 @@ Layers::Held<ConvProblem<Float32>> Layers::float_conv(int64_t index, const Layou
            .filter = filter_of(index, "", *terms),
            .epilogue = terms->epilogue,
            .output = output,
-           .int16 = !step.int16.empty()},
+           .int16 = !step.int16.empty() && !has_large_bias(terms->epilogue.bias, shapes_[index].channels())},
           terms};
 }
 

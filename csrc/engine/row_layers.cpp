@@ -116,6 +116,7 @@ Prepared Layers::resize(int64_t index, const Layout& input, const Layout& output
   const Step& step = program_.steps[index];
   Resize problem{.from = extents_of(shapes_[step.inputs[0]]),
                  .to = extents_of(shapes_[index]),
+                 .dims = std::ssize(shapes_[index].sizes) - 2,
                  .channels = shapes_[index].channels(),
                  .input = input,
                  .output = output,

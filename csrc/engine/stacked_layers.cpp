@@ -13,6 +13,7 @@ Prepared Layers::prepare_stacked(const Numbers& linears, const Layout& input, co
     const TensorInfo& weight = weights_.tensors[step.weight[0]];
     const int64_t channels = shapes_[index].channels();
     terms->pieces.push_back({weight.data, weight.layout, channels});
+    problem.int16 &= float_conv(index, input, output).problem.int16;
     terms->folded.resize(terms->folded.size() + channels);
     if (const float* bias = floats(step.bias)) std::copy_n(bias, channels, terms->folded.end() - channels);
     use += " " + std::to_string(weights_.packings(step.weight[0], "")->serial());

@@ -70,14 +70,14 @@ inline void with_activation(const Activation& activation, Run&& run) {
         if constexpr (R == Rounding::portable) return run([](V x) { return coarse_silu(x); });
         [[fallthrough]];
       case ActivationKind::silu:
-        return run([](V x) { return x * sigmoid<R>(x); });
+        return run([](V x) { return x * sigmoid_gate<R>(x); });
       case ActivationKind::coarse_gelu:
         if constexpr (R == Rounding::portable) return run([](V x) { return coarse_gelu(x); });
         [[fallthrough]];
       case ActivationKind::gelu:
         return run([](V x) { return x * normal_cdf<R>(x); });
       case ActivationKind::quick_gelu:
-        return run([=](V x) { return x * sigmoid<R>(x * low); });
+        return run([=](V x) { return x * sigmoid_gate<R>(x * low); });
       case ActivationKind::tanh:
         return run([](V x) { return tanh<R>(x); });
       case ActivationKind::mish:
@@ -85,7 +85,7 @@ inline void with_activation(const Activation& activation, Run&& run) {
       case ActivationKind::elu:
         return run([=](V x) { return x > 0.0F ? x : exp_minus_one<R>(x) * low; });
       default:
-        return run([](V x) { return x * sigmoid<R>(x * (x * x * (0.044715F * kTanhScale) + kTanhScale)); });
+        return run([](V x) { return x * sigmoid_gate<R>(x * (x * x * (0.044715F * kTanhScale) + kTanhScale)); });
     }
   }
 }

@@ -37,6 +37,32 @@ inline bool is_zero(const float* values, int64_t count) {
   return !any(bits);
 }
 
+inline bool are_finite(const float* values, int64_t rows, int64_t columns, int64_t stride) {
+  if (stride == columns) {
+    columns *= rows;
+    rows = 1;
+  }
+  Ints bits{};  // of each value times zero
+  for (int64_t row = 0; row < rows; ++row)
+    along(columns, [&](auto access, int64_t i) { bits |= bits_as<Ints>(read(access, values + row * stride + i) * 0); });
+  return !any(bits & INT32_MAX);
+}
+
+// True if the values lie so close to their mean that rounding would spend its bits on that. A later norm, or weights
+// that sum to zero, would leave little but the error.
+[[gnu::noinline]] inline bool has_offset(const float* values, int64_t count) {
+  constexpr float kLargestShare = 0.9F;  // of the mean square; the mean is then three standard deviations
+  Floats sums{};
+  Floats squares{};
+  along(count, [&](auto access, int64_t i) {
+    const Floats x = read(access, values + i);
+    sums += x;
+    squares = fma(x, x, squares);
+  });
+  const float sum = lane_sum(sums)[0];
+  return sum * sum > kLargestShare * static_cast<float>(count) * lane_sum(squares)[0];
+}
+
 template <int Rows>
 inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
   constexpr int64_t kWidth = kLanes<float>;
@@ -51,6 +77,13 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
     });
   });
   const Floats totals = lane_sums(squares);
+  // The mean of a row's first vector tells which rows are worth a search for an offset.
+  Ints suspects{};
+  if (!job.are_probabilities && job.length >= kWidth) {
+    unroll<Rows>([&](int row) { squares[row] = load<Floats>(rows[row]) * load<Floats>(job.balance); });
+    const Floats heads = lane_sums(squares);
+    suspects = heads * heads * static_cast<float>(2 * job.length) > totals * static_cast<float>(kWidth * kWidth);
+  }
   Floats steps = root_from_above(max(totals, splat<Floats>(kLeastSquares))) * (1 / kRowNorm);
   const Floats scales = 1.0F / steps;
 
@@ -74,10 +107,12 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
   }
 
   bool ordinary = true;
-  if (any(~((totals >= kLeastSquares) & (totals <= kMostSquares)))) [[unlikely]] {
+  if (any(~((totals >= kLeastSquares) & (totals <= kMostSquares)) | suspects)) [[unlikely]] {
     for (int row = 0; row < Rows; ++row) {
       const float* values = job.input + job.input_rows[first + row];
-      if (totals[row] < kLeastSquares ? job.tiny_is_zero || is_zero(values, job.length) : totals[row] <= kMostSquares)
+      if (totals[row] < kLeastSquares
+              ? job.are_probabilities || is_zero(values, job.length)
+              : totals[row] <= kMostSquares && !(suspects[row] && has_offset(values, job.length)))
         continue;
       steps[row] = __builtin_nanf("");
       ordinary = false;

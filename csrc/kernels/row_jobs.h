@@ -147,7 +147,7 @@ struct RoundRowsJob {
   const float* balance = nullptr;
   int16_t* output = nullptr;
   int64_t output_stride = 0;
-  bool tiny_is_zero = false;  // as in a softmax, where the row's other runs hold a 1
+  bool are_probabilities = false;  // of a softmax: tiny ones count as zero, and equal ones are no offset
 };
 
 // A panel of float weights: `depth` rows of `width`, which is whole vectors.

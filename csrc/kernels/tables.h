@@ -61,7 +61,7 @@ constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),
           float_kernels<Double>(),
           {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, arithmetic,
-           stretch_row, blend_rows, recurrent_cell, round_rows, round_columns, weigh_rows},
+           stretch_row, blend_rows, recurrent_cell, round_rows, round_columns, weigh_rows, are_finite},
           pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),
           kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,

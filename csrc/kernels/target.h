@@ -82,6 +82,7 @@ struct RowKernels {
   bool (*round_rows)(const RoundRowsJob&) = nullptr;
   void (*round_columns)(const RoundColumnsJob&) = nullptr;
   void (*weigh_rows)(const FloatPanel&, float*) = nullptr;
+  bool (*are_finite)(const float* values, int64_t rows, int64_t columns, int64_t stride) = nullptr;
 };
 
 // Everything that VNNI does not change.

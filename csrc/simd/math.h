@@ -134,11 +134,11 @@ inline V power_of_two(Whole exponent) {
 }
 
 // Overflows to infinity and underflows to zero where the exact result does.
-template <class V>
+template <Rounding R = Rounding::fastest, class V>
 inline V exp(V x) {
   using T = Element<V>;
   constexpr T kLimit = sizeof(T) == 4 ? 110 : 750;
-  const auto [mantissa, exponent] = exp_parts<Rounding::fastest>(clamp(x, -kLimit, kLimit));
+  const auto [mantissa, exponent] = exp_parts<R>(clamp(x, -kLimit, kLimit));
   return mantissa * power_of_two<V>(exponent >> 1) * power_of_two<V>(exponent - (exponent >> 1));
 }
 
@@ -181,8 +181,15 @@ inline Floats bounded_exp(Floats x) {
   return mantissa * power_of_two<Floats>(exponent);
 }
 
+// It keeps its relative accuracy until it underflows, since a model may take its logarithm.
 template <Rounding R>
 inline Floats sigmoid(Floats x) {
+  return 1.0F / (1.0F + exp<R>(max(splat<Floats>(-60.0F), -x)));
+}
+
+// A faster one for a factor, as in SiLU or an LSTM. It is 0 below -60.
+template <Rounding R>
+inline Floats sigmoid_gate(Floats x) {
   if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
     return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
   } else {

@@ -125,7 +125,7 @@ class Task {
                          .columns = seen,
                          .sums = scores_.data(),
                          .sums_stride = score_stride_};
-    if (rounded_keys_ && rounded_keys_->multiply(panels, job, false)) return;
+    if (rounded_keys_ && rounded_keys_->multiply(panels, job, RoundedMatrix::Left::queries)) return;
     for (int64_t panel = 0; panel < panels.count() && panels.columns(panel).begin < seen; ++panel) {
       job.weights = &keys_[panels.columns(panel).begin * p_.depth];
       job.weight_stride = panels.width(panel);
@@ -200,7 +200,8 @@ class Task {
                          .sums = &sums_[(rows.begin - rows_.begin) * sums_stride_],
                          .sums_stride = sums_stride_,
                          .add_sums = true};
-    if (rounded_values_ && rounded_values_->multiply(value_panels_, job, true)) return;
+    const bool rounds = rounded_values_ && ((p_.mask == Mask::none && !p_.causal) || rounded_values_->is_even());
+    if (rounds && rounded_values_->multiply(value_panels_, job, RoundedMatrix::Left::probabilities)) return;
     const bool in_place = reads_values_in_place();
     for (int64_t panel = 0; panel < value_panels_.count(); ++panel) {
       const Range columns = value_panels_.columns(panel);

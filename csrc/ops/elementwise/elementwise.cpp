@@ -25,6 +25,14 @@ RowsJob<T> rows_of(const void* data, const ElementwiseInput& input, Range block,
           channel};
 }
 
+// Rounding would turn them into ordinary numbers.
+void require_finite(const CommonKernels& kernels, const float* values, int64_t rows, int64_t columns, int64_t stride) {
+  if (kernels.rows.are_finite(values, rows, columns, stride)) return;
+  throw std::invalid_argument(
+      "a NaN or an infinity has reached an int8 layer, and uint8 cannot hold it. Clean the input, as with "
+      "torch.nan_to_num, or use a precision that passes such values on");
+}
+
 bool is_flat(const Elementwise& problem) {
   const ElementwiseInput& input = problem.inputs[0];
   return problem.inputs.size() == 1 && problem.scale == nullptr && problem.shift == nullptr && !problem.gated &&
@@ -101,6 +109,7 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
   }
   const Scratch<float> gated(p.gated ? channels_ : 0);
   for (int64_t c = 0; p.gated && c < channels_; ++c) gated[c] = scales_[c] * scale[c] * requantization_.factor;
+  if (p.gated && p.output_quantization) require_finite(kernels, scale, 1, channels_, channels_);
   QuantEpilogue epilogue = requantization_.epilogue;
   epilogue.offset = offsets_.data();
   epilogue.scale = p.gated ? gated.data() : scales_.data();
@@ -112,7 +121,9 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
       epilogue.residual = static_cast<const uint8_t*>(buffers.residual) + block.begin * stride;
     if (input.quantization)
       return kernels.requantize_bytes(rows_of<uint8_t>(data, input, block, stride, channel), epilogue);
-    kernels.requantize_floats(rows_of<float>(data, input, block, stride, channel), epilogue);
+    const RowsJob<float> rows = rows_of<float>(data, input, block, stride, channel);
+    if (p.output_quantization) require_finite(kernels, rows.input, block.size(), input.channels, input.stride);
+    kernels.requantize_floats(rows, epilogue);
   });
 }
 

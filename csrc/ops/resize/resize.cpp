@@ -18,6 +18,13 @@ struct Samples {
   std::vector<float> shares;  // empty if the first one has all
 };
 
+// PyTorch has two kernels for nearest resizing. The one for small or channels-last images ignores the factor of an axis
+// that keeps or doubles its size, and rounds the middles of pixels otherwise.
+bool follows_channels_last_kernel(const Resize& resize) {
+  const bool is_small_image = resize.dims == 2 && resize.to[kHeight] + resize.to[kWidth] <= 128;
+  return is_small_image || (resize.given_channels_last && resize.channels > 3);
+}
+
 // Each step is rounded to float32 where PyTorch's is.
 Samples samples_along(const Resize& resize, int axis) {
   const int64_t from = resize.from[axis];
@@ -27,12 +34,15 @@ Samples samples_along(const Resize& resize, int axis) {
   if (resize.align_corners) step = to > 1 ? static_cast<float>(from - 1) / static_cast<float>(to - 1) : 0;
   const bool blends = resize.linear && from != to;
   if (resize.linear && !blends) step = 1;
+  const bool as_channels_last = follows_channels_last_kernel(resize);
+  if (!resize.linear && !resize.exact && as_channels_last && (to == from || to == 2 * from))
+    step = to == from ? 1 : 0.5F;
   Samples samples;
   for (int64_t index = 0; index < to; ++index) {
     const auto at = static_cast<float>(index);
     float position = at * step;
     if (blends && !resize.align_corners) position = std::max(std::fma(step, at + 0.5F, -0.5F), 0.0F);
-    if (resize.exact) position = (at + 0.5F) * step;
+    if (resize.exact) position = as_channels_last ? (at + 0.5F) * step : std::fma(step, at + 0.5F, -0.5F) + 0.5F;
     const auto lower = static_cast<int32_t>(std::min<double>(position, static_cast<double>(from - 1)));
     samples.lower.push_back(lower);
     samples.upper.push_back(blends && lower + 1 < from ? lower + 1 : lower);

@@ -8,13 +8,15 @@ namespace torch_ext {
 // The channels of both sides are adjacent, or else the pixels of the output's rows are.
 struct Resize {
   Extents from{}, to{};
+  int64_t dims = 2;  // spatial ones
   int64_t channels = 0;
   Layout input, output;
   std::array<double, kAxes> factors{};  // as the user gave them; 0 where the sizes decide
   bool linear = false;
   bool align_corners = false;
-  bool exact = false;  // nearest, from the middle of a pixel
-  bool bytes = false;  // both sides are uint8, with adjacent channels; results are rounded
+  bool exact = false;                // nearest, from the middle of a pixel
+  bool given_channels_last = false;  // in PyTorch, whose choice of pixels depends on it
+  bool bytes = false;                // both sides are uint8, with adjacent channels; results are rounded
 };
 
 Prepared prepare_resize(const Context& context, const Resize& resize);

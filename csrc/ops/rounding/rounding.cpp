@@ -58,24 +58,36 @@ RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64
 }
 
 bool RoundedRows::fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
-                       bool tiny_is_zero) const {
+                       bool are_probabilities) const {
   bool ordinary = true;
   for (int64_t index = 0; index < sections_.count(); ++index) {
     const Range part = sections_.part(index);
     const int64_t first = kLine + (run * sections_.count() + index) * section_stride() + rows.begin * row_stride_;
     ordinary &= context_.rows().round_rows({input + part.begin, offsets, rows.size(), part.size(), sections_.length(),
-                                            balance + part.begin, &memory_[first], row_stride_, tiny_is_zero});
+                                            balance + part.begin, &memory_[first], row_stride_, are_probabilities});
   }
   return ordinary;
 }
 
+float RoundedRows::step(int64_t row, int64_t section) const {
+  float step = 0;
+  std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ - Rounded::kUnit], sizeof(step));
+  return step;
+}
+
 bool RoundedRows::is_spoiled(int64_t row) const {
   for (int64_t section = 0; section < section_count_; ++section) {
-    float step = 0;
-    std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ - Rounded::kUnit], sizeof(step));
-    if (std::isnan(step)) return true;
+    if (std::isnan(step(row, section))) return true;
   }
   return false;
+}
+
+float RoundedRows::largest_step() const {
+  float largest = 0;
+  for (int64_t section = 0; section < section_count_; ++section) {
+    for (int64_t row = 0; row < rows_; ++row) largest = std::max(largest, step(row, section));
+  }
+  return largest;
 }
 
 GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* weights) const {

@@ -40,10 +40,12 @@ class RoundedRows {
 
   // `offsets` has one for each of `rows`. False if one of them is spoiled.
   bool fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
-            bool tiny_is_zero = false) const;
+            bool are_probabilities = false) const;
 
-  // It is huge, tiny or not finite, and so its results are NaN.
+  // It is huge, tiny, not finite or mostly an offset, and so its results are NaN.
   bool is_spoiled(int64_t row) const;
+
+  float largest_step() const;
 
   int64_t row_stride() const { return row_stride_; }
   int64_t section_stride() const { return rows_ * row_stride_; }
@@ -52,6 +54,8 @@ class RoundedRows {
   GemmJob<Rounded> job(const GemmJob<Float32>& like, const int16_t* weights) const;
 
  private:
+  float step(int64_t row, int64_t section) const;
+
   const Context& context_;
   const Sections sections_;
   const int64_t rows_, section_count_, row_stride_;

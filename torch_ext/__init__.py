@@ -6,7 +6,6 @@ from torch_ext._optimize import optimize, restore
 from torch_ext._profile import profile
 from torch_ext._quantize import quantize
 from torch_ext._report import report
-from torch_ext._runtime.weights import Watch as _Watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +28,5 @@ def set_strict(on: bool) -> None:
 
 
 def clear_cache() -> None:
-    """Frees packed weights, plans and idle memory. Call it after writing to part of a weight via `.data` or NumPy."""
+    """Frees packed weights, plans and idle memory."""
     _native.clear_cache()
-    _Watch.expire()

@@ -27,6 +27,8 @@ _load()
 from torch_ext import _C as native  # noqa: E402  (it links the library that was just checked)
 
 native.target()  # reads TORCH_EXT_ISA, and raises if it names no target
+_slice = torch.UntypedStorage(2)[:1]
+native.recognize_slices_like(_slice._cdata)
 ops = torch.ops.torch_ext
 for _check in (ops.check_sizes, ops.check_dtype, ops.check_layout):
     torch.fx.node.has_side_effect(_check.default)

@@ -21,9 +21,9 @@ def optimize(
     `precision="int16"` rounds the operands of products to 16 bits wherever that is faster. It needs no data.
     """
     # torch.export and Dynamo take seconds to import.
-    from torch_ext._capture.observe import run_example
-    from torch_ext._capture.partition import check_model, partition
-    from torch_ext._capture.process import our_turn
+    from torch_ext._capture.observe import cloned
+    from torch_ext._capture.partition import check_model, materialize, partition
+    from torch_ext._capture.process import for_inference, our_turn
     from torch_ext._passes.precision import check_precision
     from torch_ext._runtime.in_place import accelerate
 
@@ -31,15 +31,17 @@ def optimize(
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     kwargs = dict(example_kwargs or {})
     check_model(model, "optimize", will_run=bool(args or kwargs or not inplace))
+    if args or kwargs:
+        materialize(model, args, kwargs)
     if inplace:
         accelerate(model, precision)
         if args or kwargs:
             with torch.no_grad():
-                run_example(model, args, kwargs)
+                model(*cloned(args), **cloned(kwargs))
         return model
     if not args and not kwargs:
         raise ValueError("optimize: give an example, as in optimize(model, (x,)), or pass inplace=True")
-    with our_turn():
+    with our_turn(), for_inference():
         whole = partition(model, args, kwargs, keeps_original=True)
         whole.set_precision(precision)
         return whole.assemble()

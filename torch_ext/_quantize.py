@@ -1,4 +1,3 @@
-import inspect
 import itertools
 from collections.abc import Iterable, Mapping, Sized
 from numbers import Real
@@ -6,34 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-_LABEL_KEYS = ("label", "labels", "target", "targets")
-
-
-def _as_call(model: torch.nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A batch as arguments, without the labels that a DataLoader brings along."""
-    parameters = inspect.signature(model.forward).parameters
-    positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    required = [p.name for p in positional if p.default is p.empty]
-    if isinstance(batch, Mapping):
-        return (), {key: value for key, value in batch.items() if key not in _LABEL_KEYS or key in required}
-    if isinstance(batch, Tensor):
-        return (batch,), {}
-    if not isinstance(batch, tuple | list) or not batch:
-        raise TypeError(
-            f"quantize: a batch must be a tensor, a tuple of inputs or a mapping, got {type(batch).__name__}"
-        )
-    inputs = tuple(batch)
-    if positional and not any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):
-        inputs = inputs[: len(positional)]
-    if len(inputs) == len(batch) > max(len(required), 1):
-        last = inputs[-1]
-        is_class_index = isinstance(last, Tensor) and last.dim() <= 1 and last.dtype in (torch.int32, torch.int64)
-        if is_class_index or (
-            positional[len(inputs) - 1 : len(inputs)] and positional[len(inputs) - 1].name in _LABEL_KEYS
-        ):
-            inputs = inputs[:-1]
-    return inputs, {}
 
 
 def _length(batches: Iterable[Any]) -> int | None:
@@ -82,36 +53,42 @@ def quantize(
     """Like `optimize`, in exact int8. The result takes and returns float tensors.
 
     Each of `batches` is a tensor, a tuple of inputs, an (input, label) pair or a mapping of keyword arguments.
-    With `max_error`, layers move to int16 or float32 until each output is within that relative error of the model's.
+    Layers move to int16 or float32 until each output is within a relative error of the model's on those batches:
+    `max_error`, or by default 10%, and 3% for a transformer.
     `keep_float` names submodules that stay in float32. `calibration="minmax"` clips no value that the batches give.
     """
     # torch.export takes a second to import.
-    from torch_ext._capture.partition import check_model, partition
+    from torch_ext._capture.partition import check_model, materialize, partition
     from torch_ext._capture.process import for_inference, our_turn
+    from torch_ext._int8.batches import as_calls
     from torch_ext._int8.forms import CopyingForm, InPlaceForm
     from torch_ext._int8.recipe import Recipe
     from torch_ext._int8.trained import with_fixed_quantizers
     from torch_ext._int8.tuning import Tuner
     from torch_ext._runtime.in_place import undone_on_error
+    from torch_ext._runtime.weights import forget_packings
 
     model = model if inplace else with_fixed_quantizers(model)
     check_model(model, "quantize")
     recipe = Recipe([keep_float] if isinstance(keep_float, str) else list(keep_float))
     _check_options(model, batches, recipe.kept, max_error, calibration)
-    calls = (_as_call(model, batch) for batch in batches)
+    calls = as_calls(model, batches)
 
     with for_inference(), undone_on_error(model):
         if (first := next(calls, None)) is None:
             raise ValueError("quantize: batches is empty; calibration needs at least one batch")
         _check_first_call(model, first)
+        materialize(model, *first)
         form: InPlaceForm | CopyingForm
         if inplace:
             form = InPlaceForm(model, recipe)
         else:
             with our_turn():  # not for longer: the batches may come from a thread that compiles
-                form = CopyingForm(partition(model, *first), recipe)
+                form = CopyingForm(partition(model, *first), recipe, first)
         tuner = Tuner(form, recipe, progress)
         tuner.calibrate(itertools.chain([first], calls), _length(batches), calibration == "auto", bool(max_error))
         tuner.move_what_bytes_cannot_hold()
         tuner.meet(max_error, model)
-        return form.result(tuner.finish())
+        result = form.result(tuner.finish())
+        forget_packings(value for graph in form.graphs for node in graph.nodes for value in node.kwargs.values())
+        return result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ext import _arguments
 from torch_ext._arguments import Ints, Padding
-from torch_ext._runtime.stale_packings import KeepsPackedWeights
+from torch_ext._runtime.weights import KeepsPackedWeights
 
 __all__ = ["Conv2d", "QuantizedConv"]
 
@@ -31,7 +31,7 @@ class Conv2d(KeepsPackedWeights, torch.nn.Conv2d):
     """A forward-only `torch.nn.Conv2d`: the same constructor, padding modes and `state_dict`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with torch.inference_mode(False):  # so that the weights have a version, which the cache watches
+        with torch.inference_mode(False):  # so that its weights can be loaded and converted outside that mode
             super().__init__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -5,11 +5,13 @@
 #include <set>
 #include <thread>
 
+#include "bindings/fingerprint.h"
 #include "bindings/guarded_allocator.h"
 #include "bindings/plan_cache.h"
 #include "bindings/profiler.h"
 #include "bindings/threads.h"
 #include "bindings/weight_cache.h"
+#include "bindings/write_barrier.h"
 #include "engine/arena.h"
 #include "ops/conv/plan.h"
 #include "ops/conv/sparsity.h"
@@ -29,15 +31,25 @@ bool is_strict() { return aten_context().strict; }
 void clear_cache() {
   forget_all_plans();
   forget_all_weights();
+  forget_checksums();
   engine::release_arena();
   const Threads threads = aten_context().threads;
   threads.split(threads.count, [](Range) { release_idle_memory(); });
 }
 
-void forget_weight(uintptr_t storage) {
-  forget_plans(std::bit_cast<const void*>(storage));
-  torch_ext::forget_weight(std::bit_cast<const void*>(storage));
+void forget_weights(const std::vector<uintptr_t>& storages) {
+  Storages addresses;
+  for (const uintptr_t storage : storages) addresses.insert(std::bit_cast<const void*>(storage));
+  forget_plans(addresses);
+  torch_ext::forget_weights(addresses);
 }
+
+void recognize_slices_like(uintptr_t storage) {
+  write_barrier::recognize_slices_like(*std::bit_cast<const c10::StorageImpl*>(storage));
+}
+
+std::vector<uintptr_t> storages_with_other_holders() { return torch_ext::storages_with_other_holders(); }
+int64_t bytes_read_for_other_holders() { return torch_ext::bytes_read_for_other_holders(); }
 
 void release_threads() {
   constexpr int kSoftPause = 1;  // it keeps the settings
@@ -57,6 +69,7 @@ void force_algorithm(const std::string& name) { torch_ext::force_algorithm(name)
 void guard_outputs(const std::string& side) { torch_ext::guard_outputs(side); }
 std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
 
+int64_t results_made() { return torch_ext::results_made; }
 int64_t sparse_products() { return torch_ext::sparse_products; }
 
 std::vector<std::string> algorithms() {

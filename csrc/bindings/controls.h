@@ -14,7 +14,11 @@ void set_strict(bool on);
 bool is_strict();
 
 void clear_cache();
-void forget_weight(uintptr_t storage);
+// A storage is the address of its StorageImpl.
+void forget_weights(const std::vector<uintptr_t>& storages);
+void recognize_slices_like(uintptr_t storage);
+std::vector<uintptr_t> storages_with_other_holders();
+int64_t bytes_read_for_other_holders();
 void release_threads();
 int64_t packed_bytes();
 int64_t recycled_bytes();
@@ -35,6 +39,7 @@ void force_algorithm(const std::string& name);
 void guard_outputs(const std::string& side);
 std::vector<std::string> algorithms();
 std::string latest_algorithm();
+int64_t results_made();  // by our operators, for this thread
 int64_t sparse_products();
 int64_t threads_that_run();
 double run_peak_loop(bool float64, int64_t iterations);  // on every thread; returns the multiply-adds done

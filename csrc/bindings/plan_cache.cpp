@@ -4,7 +4,6 @@
 #include <unordered_map>
 
 #include "bindings/fingerprint.h"
-#include "bindings/weight_cache.h"
 #include "engine/layers.h"
 
 namespace torch_ext {
@@ -100,10 +99,16 @@ engine::Dtype dtype_of(const Tensor& tensor) {
   return tensor.scalar_type() == at::kChar ? engine::Dtype::int8 : engine::Dtype::other;
 }
 
+std::vector<Tensor> with_2d_filters(at::TensorList weights) {
+  std::vector<Tensor> result;
+  for (const Tensor& weight : weights) result.push_back(weight.dim() == 3 ? weight.unsqueeze(2) : weight);
+  return result;
+}
+
 std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string_view program, at::TensorList inputs,
                                              at::TensorList weights) {
   const uint64_t identity = identity_of(program, weights);
-  const uint64_t contents = fingerprint(weights, Reading::samples);
+  const uint64_t contents = fingerprint(weights);
   const PlanKey key = key_of(context, inputs);
 
   std::unique_lock lock(fork_safe_mutex<Cache>());
@@ -124,16 +129,17 @@ std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string
     cache().entries[identity] = entry;
   }
   lock.unlock();  // packing takes long. Two threads may both make the same plan.
-  auto plan = new_plan(context, entry->program, inputs, weights);
+  auto plan = new_plan(context, entry->program, inputs, with_2d_filters(weights));
   lock.lock();
   entry->plans.emplace_front(key, plan);
   if (entry->plans.size() > kPlansPerProgram) entry->plans.pop_back();
   return plan;
 }
 
-void forget_plans(const void* storage) {
+void forget_plans(const Storages& storages) {
   const std::scoped_lock lock(fork_safe_mutex<Cache>());
-  cache().drop_if_any_storage([&](const auto& each) { return each._unsafe_get_target() == storage; });
+  cache().drop_if_any_storage(
+      [&](const auto& each) { return each.expired() || storages.contains(each._unsafe_get_target()); });
 }
 
 void forget_all_plans() {

@@ -28,7 +28,7 @@ std::vector<Tensor> trace(std::string_view text, at::TensorList inputs, at::Tens
   std::vector<engine::Shape<c10::SymInt>> given;
   for (const Tensor& input : inputs) given.push_back({dtype_of(input), input.sym_sizes().vec()});
   std::vector<engine::Shape<int64_t>> fixed;
-  for (const Tensor& weight : weights) {
+  for (const Tensor& weight : with_2d_filters(weights)) {
     fixed.push_back({dtype_of(weight), {}});
     for (const c10::SymInt& size : weight.sym_sizes()) fixed.back().sizes.push_back(size.guard_int(__FILE__, __LINE__));
   }
@@ -66,15 +66,12 @@ std::vector<Tensor> run(std::string_view program, at::TensorList given, at::Tens
 std::vector<Tensor> run_program(std::string_view program, at::TensorList inputs,
                                 const std::optional<c10::List<Tensor>>& given_weights) {
   TORCH_CHECK(!inputs.empty(), kName, ": inputs must hold at least one tensor");
-  std::vector<Tensor> weights = given_weights ? given_weights->vec() : std::vector<Tensor>{};
+  const std::vector<Tensor> weights = given_weights ? given_weights->vec() : std::vector<Tensor>{};
   for (const at::TensorList tensors : {inputs, at::TensorList(weights)}) {
     for (const Tensor& tensor : tensors) {
       TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided && tensor.device() == inputs[0].device(), kName,
                   ": every tensor must be dense, and on the CPU");
     }
-  }
-  for (Tensor& weight : weights) {
-    if (weight.dim() == 3) weight = weight.unsqueeze(2);  // a 1-D filter runs on images of height 1
   }
   try {
     return as_operator(kName, [&] { return (inputs[0].is_cpu() ? run : trace)(program, inputs, weights); });

@@ -33,6 +33,7 @@ Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes,
                 " is too large; the limit is 2^44 elements, so check the input size and padding");
   }
   if (!like.is_cpu() || !known) return at::empty_symint(sizes, like.options().dtype(dtype), format);
+  ++results_made;
   static auto* const recycling = new RecyclingAllocator;  // tensors can outlive static destructors
   c10::Allocator* allocator = guarded_allocator() != nullptr ? guarded_allocator() : recycling;
   try {

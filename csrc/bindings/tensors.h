@@ -14,6 +14,8 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using SymSizes = c10::SmallVector<c10::SymInt, 5>;
 
+inline thread_local int64_t results_made = 0;  // on the CPU; tests tell by it that our kernels ran
+
 // An uninitialised result on `like`'s device. On the CPU its memory is recycled.
 Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                   at::MemoryFormat format = at::MemoryFormat::Contiguous);

@@ -47,7 +47,7 @@ Cache& cache() {
 }  // namespace
 
 std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_view use) {
-  const uint64_t contents = fingerprint(weight, Reading::samples);
+  const uint64_t contents = fingerprint(weight);
   Geometry geometry{weight.scalar_type(), {weight.sizes().begin(), weight.sizes().end()}};
   geometry.sizes_and_strides.append(weight.strides().begin(), weight.strides().end());
   const std::pair<const void*, int64_t> key{weight.storage().unsafeGetStorageImpl(), weight.storage_offset()};
@@ -74,10 +74,11 @@ std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_vie
   return uses.back().packings;
 }
 
-void forget_weight(const void* storage) {
+void forget_weights(const Storages& storages) {
   const std::scoped_lock lock(fork_safe_mutex<Cache>());
-  auto& entries = cache().entries;
-  entries.erase(entries.lower_bound({storage, 0}), entries.upper_bound({storage, INT64_MAX}));
+  std::erase_if(cache().entries, [&](const auto& entry) {
+    return entry.second.storage.expired() || storages.contains(entry.first.first);
+  });
 }
 
 void forget_all_weights() {

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <unordered_set>
 
 #include "bindings/tensors.h"
 #include "ops/conv/packed_weights.h"
@@ -12,8 +13,10 @@ namespace torch_ext {
 // The packings of this weight as it is now. `use` holds whatever else they depend on, such as zero points.
 std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_view use = {});
 
-// `storage` is the address of a StorageImpl.
-void forget_weight(const void* storage);
+using Storages = std::unordered_set<const void*>;  // the addresses of StorageImpls
+
+// Drops the packings of these, and of all weights that have died.
+void forget_weights(const Storages& storages);
 void forget_all_weights();
 
 int64_t packed_weight_bytes();

@@ -15,8 +15,11 @@ from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_li
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.guards import SizeLog, SizeRules, size_rules
 from torch_ext._capture.observe import cloned
-from torch_ext._capture.process import quietly, seeded
-from torch_ext._capture.substitute import Substitution, symbolic_len
+from torch_ext._capture.padded_encoders import zero_padding_while_exporting
+from torch_ext._capture.process import quietly
+from torch_ext._capture.seeding import evaluate_seeded
+from torch_ext._capture.state import CallTrace, Snapshot
+from torch_ext._capture.substitute import Substitution, is_decomposition, symbolic_len
 from torch_ext._passes import aliases, nodes
 from torch_ext._runtime.interface import Interface, with_slots
 from torch_ext._runtime.layouts import storages
@@ -28,6 +31,7 @@ class Capture:
     graph: fx.Graph
     interface: Interface
     rules: SizeRules
+    trace: CallTrace
     dtypes: dict[int, list[torch.dtype]] = field(default_factory=dict)  # for the inputs that take only some
     layouts: dict[int, list[int]] = field(default_factory=dict)  # for the inputs that take only one order
 
@@ -42,14 +46,35 @@ class Capture:
         return ", ".join([self.rules.description, *dtypes, *layouts])
 
 
+class _ChangesState(NotCapturable):
+    """It did so for symbolic sizes, though not for the example's."""
+
+
+class _Failed(Exception):
+    """Export prints its partial graph for a RuntimeError."""
+
+
 class _Flat(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, interface: Interface, log: SizeLog) -> None:
+    def __init__(self, model: torch.nn.Module, interface: Interface, log: SizeLog, trace: CallTrace) -> None:
         super().__init__()
         self.model = model
 
         def run(tensors: tuple[Tensor, ...]) -> list[Tensor]:
-            with log.watching(tensors), symbolic_len(model), Substitution(log):
-                return with_slots(interface.call(model, tensors))[1]
+            before = Snapshot(model, trace)
+            try:
+                with log.watching(tensors), symbolic_len(model), zero_padding_while_exporting(model), Substitution(log):
+                    outputs = with_slots(interface.call(model, tensors))[1]
+            except NotCapturable:
+                raise
+            except RuntimeError as error:
+                raise _Failed(
+                    f"data-dependent: {error}" if "DataDependent" in type(error).__name__ else error
+                ) from None
+            finally:
+                variable = before.undo_sizes()
+            if variable:
+                raise _ChangesState(f"it changes '{variable}' in forward")
+            return outputs
 
         self.run = run
 
@@ -84,8 +109,7 @@ def _note_memory(graph: fx.Graph, inputs: list[Tensor]) -> None:
         for storage in storages([values[target] for target in nodes.written(node.next)]) & held.keys():
             raise NotCapturable(f"forward writes to {held[storage][0]}")
 
-    with seeded():
-        nodes.evaluate(graph, cloned(inputs), visit)
+    evaluate_seeded(graph, cloned(inputs), visit)
 
 
 @contextlib.contextmanager
@@ -100,8 +124,8 @@ def _without_needless_work() -> Iterator[None]:
 
 
 def _export(
-    model: torch.nn.Module,
-    interface: Interface,
+    flat: _Flat,
+    names: list[str],
     given: list[Tensor],
     tensors: list[Tensor],
     free: set[tuple[int, int]],
@@ -114,8 +138,8 @@ def _export(
         for index, x in enumerate(examples)
     )
     with quietly(), _without_needless_work():
-        program = torch.export.export(_Flat(model, interface, log), examples, dynamic_shapes=(shapes,), strict=False)
-        rules = size_rules(log, dict(zip(interface.names, given, strict=True)), examples)
+        program = torch.export.export(flat, examples, dynamic_shapes=(shapes,), strict=False)
+        rules = size_rules(log, dict(zip(names, given, strict=True)), examples)
     if rules is None:
         raise NotCapturable("forward branches on the batch size")
     return _graph_of(program), rules
@@ -125,6 +149,15 @@ def _tensors_of(model: torch.nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
         values = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
         yield from (value for value in values if isinstance(value, Tensor))
+
+
+def _check_handlers_can_be_reached(graph: fx.Graph, log: SizeLog) -> None:
+    """A call in which the graph raises is made again on the model itself."""
+    names = [nodes.label(node) for node in graph.nodes if nodes.packet(node) is not None]
+    if sum(map(is_decomposition, names)) < log.decompositions:  # export drops those whose results are unused
+        raise NotCapturable("forward calls an operator only to see whether it raises")
+    if any(map(nodes.may_refuse_values, names)) and any(map(nodes.draws, graph.nodes)):
+        raise NotCapturable("forward draws random numbers, and catches what an operator may raise")
 
 
 def doubled(tensor: Tensor) -> Tensor:
@@ -140,7 +173,7 @@ def _with_logs(attempts: list[Any]) -> Iterator[tuple[Any, SizeLog]]:
 
 
 def capture(
-    model: torch.nn.Module, interface: Interface, given: list[Tensor], fixed: set[tuple[int, int]]
+    model: torch.nn.Module, interface: Interface, given: list[Tensor], fixed: set[tuple[int, int]], trace: CallTrace
 ) -> Iterator[Capture]:
     """Ever less general captures, with these (input, dimension) pairs fixed. Raises NotCapturable after the last."""
     free = {(index, dim) for index, x in enumerate(given) for dim in range(x.dim())} - fixed
@@ -154,14 +187,16 @@ def capture(
     reason = "its graph gave another result than the module itself"
     for (tensors, dims), log in _with_logs(attempts):
         try:
-            graph, rules = _export(model, interface, given, tensors, dims, log)
-        except TooMuchArithmetic:
+            graph, rules = _export(_Flat(model, interface, log, trace), interface.names, given, tensors, dims, log)
+        except (TooMuchArithmetic, _ChangesState):
             raise
         except Exception as error:  # export fails with many types, the model's own among them
             if "data-dependent" in str(error) or "DataDependent" in type(error).__name__:
                 raise NotCapturable("forward branches on the values of a tensor") from error
             reason = first_line(error)
             continue
+        if trace.catches_errors:
+            _check_handlers_can_be_reached(graph, log)
         try:
             _note_memory(graph, tensors)
         except NotCapturable:
@@ -169,5 +204,5 @@ def capture(
         except (RuntimeError, IndexError) as error:
             reason = first_line(error)
             continue
-        yield Capture(model, graph, interface, rules)
+        yield Capture(model, graph, interface, rules, trace)
     raise NotCapturable(reason)

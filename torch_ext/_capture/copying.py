@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -18,6 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 SYNCHRONIZERS = (threading.Condition, threading.Event, threading.Semaphore, threading.Barrier, queue.Queue)
 ACCELERATOR = "_torch_ext"  # the attribute of a module that is optimized in place
+SLOT = "_compiled_call_impl"  # what a module calls in place of its hooks and `forward`
 CONTAINERS = (list, tuple, set, frozenset)
 
 
@@ -25,6 +27,10 @@ def user_hooks(module: Module) -> list[tuple[dict[int, Any], int]]:
     """Each as its table and its key there."""
     tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
     return [(table, key) for table in tables for key, hook in table.items() if not isinstance(hook, WEIGHT_HOOKS)]
+
+
+def is_lazy(module: Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook")
 
 
 def _rebound(value: Any, copies: dict[int, Any], depth: int = 3) -> Any:

@@ -1,9 +1,8 @@
 """Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
 
 import contextlib
-import dis
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,17 +14,21 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
+from torch_ext._capture import bytecode
+from torch_ext._capture.dynamo_frame import TracedFrame
+from torch_ext._capture.errors import Mistraced, NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
-from torch_ext._capture.process import for_inference, quietly, seeded
+from torch_ext._capture.padded_encoders import zero_padding_in_graph
+from torch_ext._capture.process import for_inference, our_turn, quietly
+from torch_ext._capture.seeding import evaluate_seeded
 from torch_ext._capture.sizes import terms
 from torch_ext._capture.substitute import always_contiguous
 from torch_ext._passes import aliases, nodes
 from torch_ext._passes.writes import IN_PLACE_VIEWS
 
+aten = torch.ops.aten
 LONGEST_QUESTION = 300  # terms
-LAYOUT_METHODS = ("is_contiguous", "stride", "dim_order")
 # Dynamo's record of an argument would show its shape after the change.
 RESHAPES_IN_PLACE = (*(each.__name__ for each in IN_PLACE_VIEWS), "resize_", "resize_as_", "set_", "as_strided_")
 
@@ -34,6 +37,7 @@ RESHAPES_IN_PLACE = (*(each.__name__ for each in IN_PLACE_VIEWS), "resize_", "re
 class Traced:
     graph: fx.Graph  # every argument is a placeholder
     weights: list[int]  # the arguments that may be taken as constants, for as long as their values last
+    buffers: list[int]  # those of them that may turn out to be state
     final_grad_mode: bool | None  # if the graph sets one
 
     def bound(self, values: dict[int, Tensor]) -> fx.Graph:
@@ -88,17 +92,15 @@ def arithmetic_bounded() -> Iterator[None]:
         raise
 
 
-def drop_guards(is_needless: Callable[[Any], bool]) -> None:
-    """Call it while Dynamo compiles. After a network has run, each guard costs a few misses of the caches."""
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
-    for guard in list(filter(is_needless, guards)):
-        guards.discard(guard)
-
-
-def _is_weight(node: fx.Node, example: Any) -> bool:
-    source = str(getattr(node.meta.get("grapharg"), "source", ""))
-    is_state = isinstance(example, torch.nn.Parameter) or (type(example) is Tensor and "'_buffers'" in source)
-    return is_state and example.layout == torch.strided and example.is_cpu
+def _is_weight(node: fx.Node, example: Any, arguments: tuple[str, ...], assigned: set[str]) -> bool:
+    """A buffer that the Python assigns to is state, and a parameter among the caller's arguments is an input."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    path = str(source)
+    if isinstance(example, torch.nn.Parameter):
+        is_held = "'_parameters'" in path or not any(f"local_name={name!r}" in path for name in arguments)
+    else:
+        is_held = type(example) is Tensor and "'_buffers'" in path and getattr(source, "index", "") not in assigned
+    return is_held and example.layout == torch.strided and example.is_cpu
 
 
 def _stays_inside(node: fx.Node) -> bool:
@@ -109,7 +111,7 @@ def _stays_inside(node: fx.Node) -> bool:
 
 def _depends_on_values(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
-    is_check = node.target is torch.ops.aten._assert_scalar.default
+    is_check = node.target is aten._assert_scalar.default
     return is_check or (isinstance(value, Tensor) and bool(free_unbacked_symbols(value)))
 
 
@@ -135,7 +137,7 @@ def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
 
     try:
         # The context holds a fresh fake mode for backends, but these tensors belong to Dynamo's own.
-        with quietly(), torch._guards.tracing(None), _mode_of(module), torch.no_grad():
+        with our_turn(), quietly(), torch._guards.tracing(None), _mode_of(module), torch.no_grad():
             return make_fx(run, pre_dispatch=True)(*fakes)
     except Exception as error:  # tracing fails with many types
         raise NotCapturable(first_line(error)) from error
@@ -147,26 +149,35 @@ def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
         return
     values = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
     try:
-        with quietly(), for_inference(), seeded():
+        with quietly(), for_inference():
             for index, node in enumerate(graph.find_nodes(op="placeholder")):
                 if isinstance(given := values[index], Tensor) and aliases.writers(aliases.group_of(node)):
                     values[index] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
-            nodes.evaluate(graph, values, aliases.note_memory)
+            evaluate_seeded(graph, values, aliases.note_memory)
     except (RuntimeError, IndexError) as error:
         raise NotCapturable(first_line(error)) from error
 
 
-def _asks_for_strides() -> bool:
-    """Dynamo answers from its fakes, and leaves no trace of the question."""
-    return any(
-        step.argval in LAYOUT_METHODS and (step.opname == "LOAD_METHOD" or "NULL" in step.argrepr)
-        for code in set(torch._guards.TracingContext.get().traced_code)
-        for step in dis.get_instructions(code)
-    )
+def _keep_what_must_run(graph: fx.Graph) -> None:
+    """A model may call an operator only to see whether it raises."""
+    for node in graph.nodes:
+        is_check = nodes.packet(node) is not None and nodes.may_refuse_values(nodes.label(node))
+        if nodes.is_custom(node) or (is_check and not any(user.users or user.op == "output" for user in node.users)):
+            node.meta["varies"] = True
 
 
-def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced:
-    """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards."""
+def trace(
+    module: fx.GraphModule, examples: list[Any], frame: TracedFrame, path: str = "", arguments: tuple[str, ...] = ()
+) -> Traced:
+    """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards.
+
+    `arguments` are the frame's variables that hold what the caller has passed.
+    """
+    frame.check_numpy_generator(module.graph)
+    frame.check_cached_functions(module.graph)
+    frame.guard_methods()
+    if torch.nn.TransformerEncoder.forward.__code__ in frame.codes:
+        zero_padding_in_graph(module, examples, frame.objects.values())
     placeholders = module.graph.find_nodes(op="placeholder")
     if torch.is_autocast_enabled("cpu") or any("autocast" in str(node.target) for node in module.graph.nodes):
         raise NotCapturable("it runs under autocast")
@@ -189,14 +200,22 @@ def trace(module: fx.GraphModule, examples: list[Any], path: str = "") -> Traced
         aliases.note_memory(node, fakes)
     assumed = [node.meta["memory"].order for node in fakes]
     _note_real_memory(graph, examples)
-    if assumed != [node.meta["memory"].order for node in fakes] and _asks_for_strides():
-        raise NotCapturable("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
-    arguments = without_identities(graph).find_nodes(op="placeholder")
-    for node in arguments:
+    # Dynamo answers from its fakes, and leaves no trace of the question.
+    if assumed != [node.meta["memory"].order for node in fakes] and bytecode.asks_for_strides(frame.codes):
+        raise Mistraced("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
+    _keep_what_must_run(graph)
+    inputs = without_identities(graph).find_nodes(op="placeholder")
+    for node in inputs:
         node.meta["sure_dtype"] = True
+    assigned = bytecode.assigned_attributes(frame.codes)
     weights = [
         index
-        for index, node in enumerate(arguments)
-        if _is_weight(placeholders[index], examples[index]) and _stays_inside(node)
+        for index, node in enumerate(inputs)
+        if _is_weight(placeholders[index], examples[index], arguments, assigned) and _stays_inside(node)
     ]
-    return Traced(graph, weights, grad_modes[-1].args[0] if grad_modes else None)
+    buffers = [
+        index
+        for index in weights
+        if type(examples[index]) is Tensor and any(nodes.packet(x) is not aten.batch_norm for x in inputs[index].users)
+    ]
+    return Traced(graph, weights, buffers, grad_modes[-1].args[0] if grad_modes else None)

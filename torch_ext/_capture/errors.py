@@ -9,3 +9,7 @@ def first_line(error: BaseException) -> str:
 
 class TooMuchArithmetic(NotCapturable):
     """A capture at fixed sizes would work, but the module's parts can stay dynamic."""
+
+
+class Mistraced(NotCapturable):
+    """Dynamo's graph behaves otherwise than the Python that it came from, even if PyTorch runs it."""

@@ -47,6 +47,7 @@ class SizeLog:
     def __init__(self, general: bool) -> None:
         self.general = general
         self.pretended = False  # some operator was sent along that path
+        self.decompositions = 0  # calls of linear algebra, which raises for some values
         self.sliced: set[sympy.Basic] = set()  # the counts of the slices' elements
         self.facts: list[sympy.Basic] = []
         self.symbols: list[list[Any]] = []  # for each input, its sizes before any was found to be fixed
@@ -149,13 +150,19 @@ class SizeRules:
     """What `check_sizes` enforces."""
 
     fixed: list[list[int]]  # for each input; -1 where any size will do
-    margins: list[str]  # integer expressions over the inputs' sizes that must not be negative
+    margins: list[str]  # integer expressions over the sizes of `input_0` and so on, which must not be negative
     description: str
     had_fixed_batch: bool  # in format version 1: an example of one, and a slice with one element for each sample
 
-    def allows(self, shapes: dict[str, list[int]]) -> bool:
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        for x, sizes in zip(inputs, self.fixed, strict=True):
+            if x.dim() != len(sizes) or any(0 <= size != given for size, given in zip(sizes, x.shape, strict=True)):
+                return False
+        return self.allows([x.shape for x in inputs])
+
+    def allows(self, shapes: Sequence[Sequence[int]]) -> bool:
         """Only the margins are tested."""
-        inputs = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        inputs = {f"input_{index}": torch.empty(shape, device="meta") for index, shape in enumerate(shapes)}
         return all(eval(margin, inputs) >= 0 for margin in self.margins)
 
 
@@ -178,14 +185,12 @@ def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tenso
     names: dict[sympy.Symbol, str] = {}
     values: dict[sympy.Symbol, int] = {}
     captured_values: dict[sympy.Symbol, int] = {}
-    for (name, tensor), seen, symbols in zip(inputs.items(), captured, log.symbols, strict=True):
+    code: dict[sympy.Symbol, str] = {}  # the model's own names are shown, and never run
+    for index, ((name, tensor), seen, symbols) in enumerate(zip(inputs.items(), captured, log.symbols, strict=True)):
         for dim, symbol in enumerate(symbols):
             if isinstance(symbol, sympy.Symbol):
-                names[symbol], values[symbol], captured_values[symbol] = (
-                    f"{name}.size({dim})",
-                    tensor.size(dim),
-                    seen.size(dim),
-                )
+                names[symbol], code[symbol] = f"{name}.size({dim})", f"input_{index}.size({dim})"
+                values[symbol], captured_values[symbol] = tensor.size(dim), seen.size(dim)
             elif symbol != tensor.size(dim):
                 return None
 
@@ -198,7 +203,7 @@ def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tenso
             pinned.add(fact.lhs)
             continue
         try:
-            conditions[fact] = _margins(fact, names)
+            conditions[fact] = _margins(fact, code)
         except KeyError:
             pinned |= fact.free_symbols
     conditions = {fact: margins for fact, margins in conditions.items() if not fact.free_symbols <= pinned}
@@ -219,7 +224,7 @@ def size_rules(log: SizeLog, inputs: dict[str, Tensor], captured: Sequence[Tenso
         for name, sizes in zip(inputs, fixed, strict=True)
     ]
     description = ", ".join(shapes) + in_words(list(conditions), names, values)
-    checked = [*conditions.values(), *(_margins(fact, names) for fact in dict.fromkeys(log.identities))]
+    checked = [*conditions.values(), *(_margins(fact, code) for fact in dict.fromkeys(log.identities))]
     had_fixed_batch = any(
         symbols[0] in log.sliced for symbols in log.symbols if symbols and values.get(symbols[0]) == 1
     )

@@ -1,5 +1,6 @@
 """Runs a copy of a model on the example to see how each submodule behaves."""
 
+import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,45 +10,30 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from torch_ext._capture.copying import WEIGHT_HOOKS, independent_copy, user_hooks
-from torch_ext._capture.process import seeded
+from torch_ext._capture.copying import independent_copy, user_hooks
+from torch_ext._capture.errors import NotCapturable
+from torch_ext._capture.seeding import seeded
+from torch_ext._capture.state import CallTrace, Snapshot
 from torch_ext._capture.work import layer_multiply_adds
+from torch_ext._runtime.layouts import tensors_anywhere_in
+
+REPEATABLE = 1e-5  # of the largest value; threads may add in another order from one eager call to the next
 
 
 def cloned(structure: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), structure)
+    """Containers that PyTorch does not know are copied too, since a model may add its results to one."""
 
+    def clone(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        tensors = tensors_anywhere_in(leaf)
+        return copy.deepcopy(leaf, {id(each): clone(each) for each in tensors}) if tensors else leaf
 
-def _fingerprint(value: Any, depth: int = 3) -> Any:
-    if isinstance(value, Tensor):
-        address = value.data_ptr() if value.layout == torch.strided else None
-        return id(value), address, 0 if value.is_inference() else value._version
-    if isinstance(value, bool | int | float | str):
-        return repr(value)
-    if depth == 0 or isinstance(value, Module) or callable(value):
-        return id(value)
-    if isinstance(value, dict) or hasattr(value, "__dict__"):
-        return [
-            (key, _fingerprint(item, depth - 1))
-            for key, item in (value if isinstance(value, dict) else vars(value)).items()
-        ]
-    if hasattr(value, "__len__") and hasattr(value, "__iter__") and not hasattr(value, "shape"):
-        return [_fingerprint(item, depth - 1) for item in value]
-    return id(value)
-
-
-def _state(module: Module) -> dict[str, Any]:
-    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WEIGHT_HOOKS)]
-    recomputed = {getattr(hook, "name", None) or hook._tensor_name for hook in hooks}  # type: ignore[union-attr]
-    ignored = {*vars(Module()), "_flat_weights", "_flat_weight_refs", *recomputed}
-    values = {**vars(module), **module._buffers, **module._parameters}
-    # The value is held too, so that no new object can take its id.
-    return {name: (_fingerprint(value), value) for name, value in values.items() if name not in ignored}
+    return pytree.tree_map(clone, structure)
 
 
 @dataclass
 class Observation:
-    result: Any = None
     calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=dict)  # each module's first
     obstacles: dict[str, str] = field(default_factory=dict)  # why a module's behaviour cannot be in a graph
     multiply_adds: dict[str, int] = field(default_factory=dict)  # of each layer, with its first call
@@ -75,7 +61,7 @@ def _observe(model: Module, call: Any, record_calls: bool, with_hooks: bool) -> 
     seen.obstacles |= {
         name: "is TorchScript" for name, module in modules.items() if isinstance(module, torch.jit.ScriptModule)
     }
-    before = {name: _state(module) for name, module in modules.items()}
+    before = Snapshot(probe)
 
     def recorder(name: str) -> Any:
         def record(_: Module, call_args: tuple[Any, ...], call_kwargs: dict[str, Any]) -> None:
@@ -93,15 +79,24 @@ def _observe(model: Module, call: Any, record_calls: bool, with_hooks: bool) -> 
         if record_calls and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(recorder(name), with_kwargs=True)
             module.register_forward_hook(partial(count, name))
-    seen.result = run_example(probe, *call)
-    for name, module in modules.items():
-        after = _state(module)
-        changed = [
-            key for key in {**before[name], **after} if before[name].get(key, [None])[0] != after.get(key, [None])[0]
-        ]
-        if changed and not isinstance(module, torch.jit.ScriptModule):
-            seen.obstacles[name] = f"changes '{changed[0]}' in forward"
+    run_example(probe, *call)
+    seen.obstacles |= {name: f"changes '{variable}' in forward" for name, variable in before.changes().items()}
     return seen
+
+
+def check_repeatable(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, CallTrace]:
+    """The result of the example, and its Python. Raises NotCapturable if a later call could give another result."""
+    results = []
+    trace = CallTrace(model, lambda: results.append(run_example(model, args, kwargs)))  # it may fill caches
+    before = Snapshot(model, trace)
+    results.append(run_example(model, args, kwargs))
+    if variable := before.first_change() or trace.assigned_global():
+        raise NotCapturable(f"it changes '{variable}' in forward")
+    if trace.uses_a_generator:
+        raise NotCapturable("it seeds a generator, or draws random numbers outside PyTorch")
+    if not agree(results[0], results[1], REPEATABLE):
+        raise NotCapturable("it gives another result each time that it is called")
+    return results[0], trace
 
 
 def agree(actual: Any, expected: Any, share: float = 1e-2) -> bool:

@@ -12,18 +12,19 @@ from torch import fx
 from torch.nn import Module
 
 from torch_ext._capture.capture import Capture, capture
-from torch_ext._capture.copying import independent_copy, is_copyable
+from torch_ext._capture.copying import independent_copy, is_copyable, is_lazy
 from torch_ext._capture.errors import NotCapturable
-from torch_ext._capture.observe import agree, cloned, observe, run_example
+from torch_ext._capture.observe import agree, check_repeatable, cloned, observe, run_example
 from torch_ext._capture.probes import probe
-from torch_ext._capture.process import seeded
 from torch_ext._capture.progress import showing_progress
+from torch_ext._capture.seeding import evaluate_seeded
+from torch_ext._capture.state import Snapshot
 from torch_ext._passes import aliases, nodes, report
 from torch_ext._passes.fake_quantization import FAKE
 from torch_ext._passes.isolate import WRITTEN, own
 from torch_ext._passes.join import joined
 from torch_ext._passes.pipeline import run_passes
-from torch_ext._passes.precision import set_precision
+from torch_ext._passes.precision import Precision, set_precision
 from torch_ext._runtime.build import graph_module
 from torch_ext._runtime.interface import Interface, with_slots
 from torch_ext._runtime.migration import multiplies_for_each_sample
@@ -31,6 +32,13 @@ from torch_ext._runtime.modules import OptimizedPart, StructuredModule, keep_par
 from torch_ext._runtime.original import Original
 
 WORTH_A_GRAPH = (torch.nn.modules.conv._ConvNd, torch.nn.Linear, torch.nn.MaxPool2d)
+
+
+def materialize(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A lazy module draws its parameters in its first call. A copy would draw others."""
+    if any(map(is_lazy, model.modules())):
+        with torch.no_grad():
+            model(*cloned(args), **cloned(kwargs))
 
 
 def check_model(model: Any, action: str, will_run: bool = True) -> None:
@@ -70,24 +78,26 @@ def _reproduces(raw: Capture, part: Capture, args: tuple[Any, ...], kwargs: dict
     # A fake quantizer turns our last bit into a whole step. PyTorch's kernels must then show that the capture is right.
     if not any(node.target is FAKE for node in part.graph.nodes) or not agree(result, expected, 0.2):
         return False
-    with seeded():
-        return agree(nodes.evaluate(raw.graph, cloned(raw.interface.tensors(args, kwargs))), with_slots(expected)[1])
+    return agree(evaluate_seeded(raw.graph, cloned(raw.interface.tensors(args, kwargs))), with_slots(expected)[1])
 
 
-def rewrite(
-    module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any, fix_batch: bool = False
-) -> Capture:
+def rewrite(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], fix_batch: bool = False) -> Capture:
     interface = Interface(module, args, kwargs)
+    expected, trace = check_repeatable(module, args, kwargs)
+    interface.catches_errors, before = trace.catches_errors, Snapshot(module)
     interface.outputs = with_slots(expected)[0]
     given = interface.tensors(args, kwargs)
     fixed = {(index, 0) for index, x in enumerate(given) if fix_batch and x.shape[:1] == (1,)}
     while True:
-        for raw in capture(module, interface, given, fixed):
+        for raw in capture(module, interface, given, fixed, trace):
             part = dataclasses.replace(raw, graph=nodes.copy_of(raw.graph))
             run_passes(part.graph)
             if _reproduces(raw, part, args, kwargs, expected):
                 break
-        if not (unsound := probe(module, raw, given, _copies_that_matter(raw.graph, part.graph))):
+        unsound = probe(module, raw, given, _copies_that_matter(raw.graph, part.graph))
+        if variable := before.first_change():
+            raise NotCapturable(f"it changes '{variable}' in forward, for other inputs than the example")
+        if not unsound:
             return part
         fixed |= unsound
 
@@ -109,7 +119,7 @@ class Partition:
     example: Any = None  # if format version 1 may have made another graph of it, with a fixed batch
     notes: list[str] = field(default_factory=list)
     eager_layers: report.Work = field(default_factory=report.Work)  # those that are in no part
-    precision: str = "float32"
+    precision: Precision = "float32"  # of the original, where that is kept
 
     def set_precision(self, precision: str) -> None:
         self.precision = precision
@@ -130,19 +140,19 @@ class Partition:
             self._copy_attributes(result)
             has_options = len(part.interface.signature.parameters) > len(part.interface.names)
             needs_original = self.keeps_original and (
-                has_options or _may_refuse_a_size(part) or self.example is not None
+                has_options or part.interface.catches_errors or _may_refuse_a_size(part) or self.example is not None
             )
             if has_options or needs_original:
                 vars(result)["_interface"] = part.interface
             if needs_original:
-                original = Original(part.model, list(result.buffers()), self.example, self.precision)
+                original = Original(part.model, list(result.buffers()), self.example, self.precision, part.trace)
                 for module in result.modules():
                     vars(module)["_original"] = original
         else:
             result = independent_copy(self.model)
             replacements = {
                 result.get_submodule(name): OptimizedPart(
-                    StructuredModule(build(name, part), part.interface), result.get_submodule(name)
+                    StructuredModule(build(name, part), part.interface), result.get_submodule(name), part.trace
                 )
                 for name, part in self.parts.items()
             }
@@ -193,11 +203,10 @@ def _partition(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], kee
                     raise NotCapturable(f"{repr(owner) if owner != name else 'it'} {obstacle}")
             # Export runs the module's Python, so it gets a copy that may be changed.
             spare = independent_copy(module)
-            expected = run_example(spare, *call) if name else seen.result
-            part = rewrite(spare, call[0], call[1], expected)
+            part = rewrite(spare, *call)
             if part.rules.had_fixed_batch and multiplies_for_each_sample(part.graph):
                 if name or not keeps_original:  # then nothing could rebuild it for an old state_dict
-                    part = rewrite(spare, call[0], call[1], expected, fix_batch=True)
+                    part = rewrite(spare, call[0], call[1], fix_batch=True)
                 else:
                     result.example = cloned(call)
         except NotCapturable as error:

@@ -16,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch_ext._capture.capture import Capture
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.observe import agree, cloned
-from torch_ext._capture.process import quietly, seeded
-from torch_ext._passes import aliases, nodes
+from torch_ext._capture.process import quietly
+from torch_ext._capture.seeding import evaluate_seeded, seeded
+from torch_ext._passes import aliases
 from torch_ext._runtime.interface import with_slots
 from torch_ext._runtime.layouts import in_order, memory_order
 
@@ -75,8 +76,7 @@ class Prober:
         """None if the model or the graph raises, so that no result can be wrong."""
         try:
             expected = self._eager(tensors)
-            with seeded():
-                actual = [*nodes.evaluate(self.part.graph, inputs := cloned(tensors)), *inputs]
+            actual = [*evaluate_seeded(self.part.graph, inputs := cloned(tensors)), *inputs]
         except Exception:  # the model's own errors can be of any type
             return None
         return agree(actual, expected, SAME)
@@ -123,8 +123,8 @@ class Prober:
             if node in watched:
                 found.append(aliases.memory_of(node, values).shared_with)
 
-        with seeded(), contextlib.suppress(RuntimeError):
-            nodes.evaluate(self.part.graph, cloned(tensors), visit)
+        with contextlib.suppress(RuntimeError):
+            evaluate_seeded(self.part.graph, cloned(tensors), visit)
         return found
 
     def refuse_layouts(self, watched: set[fx.Node]) -> None:
@@ -148,7 +148,7 @@ class Prober:
                 [size + step * ((index, dim) in dims) for dim, size in enumerate(x.shape)]
                 for index, x in enumerate(self.given)
             ]
-            if self.part.rules.allows(dict(zip(self.part.interface.names, shapes, strict=True))):
+            if self.part.rules.allows(shapes):
                 verdict = self._agrees([_resized(x, shape) for x, shape in zip(self.given, shapes, strict=True)])
                 if verdict is not None:
                     return verdict

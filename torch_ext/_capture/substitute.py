@@ -56,6 +56,10 @@ SIZE_QUERIES = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  #
 SHAPE_QUERIES = (*SIZE_QUERIES, Tensor.dim, Tensor.__len__, F.interpolate, Tensor.ndim.__get__)  # type: ignore[attr-defined]
 
 
+def is_decomposition(name: str) -> bool:
+    return name.startswith(("linalg_", "cholesky", "inverse"))
+
+
 def _depends_on_rank(index: Any) -> bool:
     """PyTorch counts from the end after an ellipsis, and leaves out a slice that takes all of a fixed size."""
     items = index if isinstance(index, tuple) else (index,)
@@ -106,6 +110,7 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.log.decompositions += is_decomposition(getattr(func, "__name__", ""))
         if func in SHAPE_QUERIES:
             self.log.note_shape_query()
         elif func in (Tensor.__getitem__, Tensor.__setitem__) and _depends_on_rank(args[1]):

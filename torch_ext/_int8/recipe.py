@@ -1,7 +1,7 @@
 """All that `quantize` has learnt of a model, filed under keys that a later capture of it gives again."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -12,6 +12,7 @@ from torch_ext._int8.ranges import Summary
 from torch_ext._int8.rewrite import Int8Rewriter
 from torch_ext._int8.trained import is_trained
 from torch_ext._passes import nodes
+from torch_ext._passes.precision import may_round_an_offset
 from torch_ext._passes.report import layer_name
 
 
@@ -54,6 +55,11 @@ class Recipe:
     rest: str = "int16"  # of all else that multiplies, such as attention, and of layers that calibration never met
     errors: dict[Hashable, float] = field(default_factory=dict)  # that each layer alone adds
     notes: list[str] = field(default_factory=list)
+    checksums: dict[str, int] | None = None  # of the weights that were calibrated in place
+
+    def without_int8(self) -> "Recipe":
+        precisions = {key: "int16" if each == "int8" else each for key, each in self.precisions.items()}
+        return replace(self, precisions=precisions, checksums={})
 
     def prepared(self, graph: fx.Graph, part: str | None) -> fx.Graph:
         """A copy with a key on each node. `part` is None in place, where one model may have many graphs."""
@@ -87,6 +93,7 @@ class Recipe:
         rewriter = self.rewriter(graph)
         for node in graph.nodes:
             node.meta["int16"] = node not in rewriter.plan.layers and self.precision_of(node) != "float32"
+            node.meta["int16"] &= not may_round_an_offset(node)
             if node in rewriter.plan.layers and node.meta["key"] in self.errors:
                 node.meta["error"] = self.errors[node.meta["key"]]
         return rewriter.run()

@@ -5,28 +5,28 @@ import dataclasses
 import math
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from torch_ext._capture.copying import independent_copy
 from torch_ext._capture.observe import cloned, run_example
+from torch_ext._int8.batches import Call, samples_in, with_samples
 from torch_ext._int8.layers import layers_of
 from torch_ext._int8.plan import Int8Plan
 from torch_ext._int8.ranges import Statistics
 from torch_ext._int8.recipe import Recipe, can_be_int8
 from torch_ext._int8.trained import is_trained
 from torch_ext._passes import nodes
-from torch_ext._runtime.layouts import tensors_in
+from torch_ext._runtime.layouts import tensors_anywhere_in
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 Visit = Callable[[fx.Node, dict[fx.Node, Any]], None]
 
 WORST_LINEAR_ERROR = 0.03  # that one linear layer may add to its tokens
-TRANSFORMER_ERROR = 0.03  # the bound where none is given; an error that looks small in one layer can grow tenfold
+DEFAULT_ERROR = 0.1  # the bound where none is given; ResNet-50 has 7.5% with all its layers in int8
+TRANSFORMER_ERROR = 0.03  # the same for a model with attention, where an error can grow tenfold from one layer on
 FEW_SCORES = 16  # an output no wider is taken for a decision, and held to a third of that
 ATTENTION = (torch.ops.aten.scaled_dot_product_attention, torch.ops.aten.softmax)
 HELD_OUT_EVERY = 4  # batches
@@ -39,21 +39,20 @@ MARGIN = 0.9  # of the bound, since other data gives another error
 class Form(Protocol):
     graphs: list[fx.Graph]  # prepared; in place, they appear as the calls come
 
+    def fitted(self, call: Call) -> list[Call]:
+        """Calls on the same data, of sizes that the graphs take."""
+
     def observe(self, call: Call, visit: Visit) -> Any:
         """Runs the float graphs node by node."""
 
     def runner(self, recipe: Recipe) -> Callable[..., Any]: ...
 
 
-def _samples(call: Call) -> int:
-    return next((len(tensor) for tensor in tensors_in(call) if tensor.dim()), 1)
-
-
-def largest_error(results: Iterable[tuple[Any, Any]]) -> float:
+def largest_error(results: Iterable[Sequence[Any]]) -> float:
     """Over the outputs, of the relative error in the 2-norm over all the calls. Each result is (actual, expected)."""
     squares: dict[int, Tensor] = {}
     for actual, expected in results:
-        ours, theirs = tensors_in(actual), tensors_in(expected)
+        ours, theirs = tensors_anywhere_in(actual), tensors_anywhere_in(expected)
         if [each.shape for each in ours] != [each.shape for each in theirs]:
             return math.inf
         for index, (a, e) in enumerate(zip(ours, theirs, strict=True)):
@@ -78,6 +77,7 @@ class Tuner:
         self.form, self.recipe, self.progress = form, recipe, progress
         self._judged: list[Call] = []
         self._first: Call = ((), {})
+        self._compared: Callable[[Any], list[Tensor]] = tensors_anywhere_in  # the outputs whose error counts
         self._reasons: dict[Hashable, str] = {}
 
     def _show(self, text: str) -> None:
@@ -107,14 +107,15 @@ class Tuner:
 
         for index, call in enumerate(calls):
             self._show(f"calibrating on batch {index + 1}{'' if total is None else f' of {total}'}")
-            if any(tensor.isnan().any() for tensor in tensors_in(call)):
+            if any(tensor.isnan().any() for tensor in tensors_anywhere_in(call)):
                 raise ValueError(f"quantize: calibration batch {index} holds a NaN")
+            fitted = self.form.fitted(call)
             self._first = self._first if index else cloned(call)
-            is_judged = index % HELD_OUT_EVERY == 1 and sum(map(_samples, self._judged)) < MOST_HELD_OUT
-            if is_judged and (holds_out or self._is_transformer()):
-                self._judged.append(cloned(call))
-            if not (is_judged and holds_out):
-                self.form.observe(call, visit)
+            is_judged = index % HELD_OUT_EVERY == 1 and sum(map(samples_in, self._judged)) < MOST_HELD_OUT
+            if is_judged:
+                self._judged += cloned(fitted)
+            for each in [] if is_judged and holds_out else fitted:
+                self.form.observe(cloned(each), visit)
         self.recipe.summaries = {key: each.summary(clips) for key, each in statistics.items()}
 
     def _is_transformer(self) -> bool:
@@ -163,7 +164,7 @@ class Tuner:
                 if node.meta["key"] == key and node.graph in rewriters and node in rewriters[node.graph].plan.layers:
                     values[node] = rewriters[node.graph].simulated(node, values)
 
-            return self.form.observe(cloned(call), visit)
+            return self._compared(self.form.observe(cloned(call), visit))
 
         expected, harm = run(None), {}
         # Leaving int8 also costs a pass over the layer's input and its output.
@@ -174,8 +175,7 @@ class Tuner:
         return sorted(harm, key=harm.__getitem__, reverse=True)
 
     def _few_samples(self, call: Call, model: Callable[..., Any]) -> Call:
-        count = _samples(call)
-        few = pytree.tree_map_only(Tensor, lambda x: x[:RANKING_SAMPLES] if x.shape[:1] == (count,) else x, call)
+        few = with_samples(call, torch.arange(min(RANKING_SAMPLES, samples_in(call))))
         try:
             model(*cloned(few[0]), **cloned(few[1]))
             self.form.observe(cloned(few), lambda *_: None)
@@ -184,21 +184,36 @@ class Tuner:
         return few
 
     def meet(self, max_error: float | None, model: torch.nn.Module) -> None:
+        if max_error is None and any(map(is_trained, self.form.graphs)):
+            return  # the model itself rounds, and is reproduced
+        plain = independent_copy(model)
+        if not (outputs := tensors_anywhere_in(run_example(plain, *self._first))):
+            raise ValueError(
+                "quantize: the model returns no tensor, in any mapping, sequence or dataclass, so its error cannot be "
+                "measured. Quantize a submodule that returns tensors."
+            )
         if max_error is not None:
-            error = self._climb(max_error, independent_copy(model), self._judged or [self._first], "to meet max_error")
+            error = self._climb(max_error, plain, self._judged or [self._first], "to meet max_error")
             self._note_error(error, max_error)
-        elif self._is_transformer():
-            plain = independent_copy(model)
-            outputs = [each for each in tensors_in(run_example(plain, *self._first)) if each.is_floating_point()]
-            bound = TRANSFORMER_ERROR / (3 if any(x.dim() and x.size(-1) <= FEW_SCORES for x in outputs) else 1)
-            calls = [self._first, *self._judged]
-            self._climb(bound, plain, calls, f"to keep a transformer within {bound:.0%}", "int16")
+            return
+        floats = [each for each in outputs if each.is_floating_point()]
+        if floats:  # a near tie can flip a label at any precision
+            self._compared = lambda result: [x for x in tensors_anywhere_in(result) if x.is_floating_point()]
+        calls, error = [self._first, *self._judged], math.inf
+        # A model that draws random numbers differs from itself by this much.
+        noise = largest_error([[self._compared(plain(*args, **kwargs)) for args, kwargs in cloned(calls[:1] * 2)]])
+        if self._is_transformer():
+            bound = TRANSFORMER_ERROR / (3 if any(x.dim() and x.size(-1) <= FEW_SCORES for x in floats) else 1)
+            error = self._climb(bound + 2 * noise, plain, calls, f"to keep a transformer within {bound:.0%}", "int16")
+        if error > DEFAULT_ERROR + 2 * noise:
+            error = self._climb(DEFAULT_ERROR + 2 * noise, plain, calls, f"to stay within {DEFAULT_ERROR:.0%}")
+        self.recipe.notes.append(f"The largest error of an output is {error:.3g}, on the calibration data.")
 
     def _climb(
         self, bound: float, model: Callable[..., Any], calls: list[Call], reason: str, top: str = "float32"
     ) -> float:
         """Takes the fewest steps up a ladder that ends with every layer in `top`. Returns the error there."""
-        expected = [model(*args, **kwargs) for args, kwargs in cloned(calls)]
+        expected = [self._compared(model(*args, **kwargs)) for args, kwargs in cloned(calls)]
         ladder: list[tuple[Hashable, str]] = []
         errors: dict[int, float] = {}
 
@@ -209,7 +224,7 @@ class Tuner:
         def suffices(steps: int) -> bool:
             if steps not in errors:
                 runner = self.form.runner(after(steps))
-                actual = (runner(*args, **kwargs) for args, kwargs in cloned(calls))
+                actual = (self._compared(runner(*args, **kwargs)) for args, kwargs in cloned(calls))
                 errors[steps] = largest_error(zip(actual, expected, strict=True))
                 self._bar("trying mixes", len(errors), max(len(errors), len(ladder).bit_length() + 1))
             return errors[steps] <= MARGIN * bound
@@ -230,7 +245,7 @@ class Tuner:
         return errors[steps]
 
     def _note_error(self, error: float, bound: float) -> None:
-        data = f"{sum(map(_samples, self._judged))} held-out samples" if self._judged else "the calibration batch"
+        data = f"{sum(map(samples_in, self._judged))} held-out samples" if self._judged else "the calibration batch"
         self.recipe.notes.append(f"The largest error of an output is {error:.3g}, on {data}; max_error is {bound:g}.")
         complaints = []
         if not self._judged:

@@ -11,7 +11,9 @@ from torch_ext._passes import aliases, nodes
 def _is_foldable(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     if node.op != "call_function":
         return node.op == "get_attr"
-    varies = node.meta.get("pinned") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+    varies = (
+        node.meta.get("pinned") or node.meta.get("varies") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+    )
     return not varies and all(source in values for source in node.all_input_nodes)
 
 

@@ -16,6 +16,7 @@ from torch_ext._passes import aliases, nodes
 aten = torch.ops.aten
 REINTERPRET = (aten.view.dtype, aten.view_as_complex.default)
 WRITTEN, RETURNED = "the model writes to its memory in place", "the model returns a view of it"
+DECIDES = "its layout decides the values of what reads it"
 
 
 def own(input: Tensor, order: list[int]) -> Tensor:
@@ -105,7 +106,7 @@ def _variables(graph: fx.Graph, written: list[list[fx.Node]]) -> set[fx.Node]:
     found = {
         node
         for node in graph.nodes
-        if node.op == "placeholder" or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+        if node.op == "placeholder" or node.meta.get("varies") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
     }
     found.update(node for group in written if sum(map(_is_returned, group)) > 1 for node in group)
     while True:
@@ -126,6 +127,30 @@ def _merged_inputs(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:
     if not any(map(aliases.writers, given)):
         return groups
     return [sorted(node for group in given for node in group), *(group for group in groups if group not in given)]
+
+
+def keep_layouts_that_decide_values(graph: fx.Graph) -> None:
+    """Random numbers fill a tensor in the order of its memory, and nearest resizing picks its pixels by it."""
+    for node in list(graph.nodes):
+        if node.meta.get("pinned") or not (_fills_by_layout(node) or picks_pixels_by_layout(node)):
+            continue
+        for source in node.all_input_nodes:
+            if len(nodes.shape(source)) > 1 and "memory" in source.meta and not _is_given(source):
+                nodes.substitute(node, {source: _owned(source, node, DECIDES)})
+
+
+def _fills_by_layout(node: fx.Node) -> bool:
+    return nodes.draws(node) and not nodes.written(node)
+
+
+def picks_pixels_by_layout(node: fx.Node) -> bool:
+    """PyTorch's kernel for channels-last images differs where such a factor leaves a size as it is, or doubles it."""
+    factors: Any = node.kwargs.get("scale_factors") if "upsample_nearest" in str(node.target) else None
+    return any(type(each) is float and 1 < each < 3 and 0 < each % 1 < 0.5 for each in factors or ())
+
+
+def _is_given(node: fx.Node) -> bool:
+    return node.op != "call_function" or node.meta.get("pinned", False)
 
 
 def isolate(graph: fx.Graph) -> None:

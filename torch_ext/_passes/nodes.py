@@ -12,9 +12,11 @@
   "int16"           its products may be rounded to that
   "linear"          it was a linear layer, though it may run as a 1x1 convolution
   "pinned"          no pass may change, move or look through the node
+  "varies"          it must run in each call, though its arguments may be constants or its result unused
   "left"            why a pass left the node to PyTorch
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -76,6 +78,25 @@ def is_ours(node: Any) -> bool:
 
 def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def draws(node: fx.Node) -> bool:
+    """Attention and recurrent layers draw random numbers only for dropout."""
+    has_dropout = node.kwargs.get("dropout_p", node.kwargs.get("train", True))
+    return has_tag(node, torch.Tag.nondeterministic_seeded) and bool(has_dropout)
+
+
+def is_custom(node: fx.Node) -> bool:
+    """Nothing says whether such an operator draws random numbers, or keeps state."""
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_ext", "quantized_decomposed")
+
+
+def may_refuse_values(name: str) -> bool:
+    """True for the operators and functions that raise for some values, such as an index that is out of range."""
+    return (
+        re.match(r"_?(linalg_|cholesky|inverse|embedding|index|gather|scatter|take|one_hot|multinomial)", name)
+        is not None
+    )
 
 
 def is_size_query(node: fx.Node) -> bool:
@@ -232,7 +253,8 @@ def last_reads(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
 def has_effect(node: fx.Node) -> bool:
     """PyTorch's own test misses operators without a result, and the statistics that norms write."""
     schema = getattr(node.target, "_schema", None)
-    return schema is not None and (not schema.returns or node.is_impure() or bool(written(node)))
+    is_impure = schema is not None and (not schema.returns or node.is_impure() or bool(written(node)))
+    return is_impure or node.meta.get("varies", False)
 
 
 def remove_unused(graph: fx.Graph) -> None:

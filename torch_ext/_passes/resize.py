@@ -9,7 +9,7 @@ from torch import fx
 
 from torch_ext._library import ops
 from torch_ext._passes import nodes, steps, views
-from torch_ext._passes.isolate import is_contiguous
+from torch_ext._passes.isolate import is_contiguous, picks_pixels_by_layout
 from torch_ext._passes.nodes import require
 
 aten = torch.ops.aten
@@ -39,8 +39,9 @@ def _resize(node: fx.Node) -> fx.Node:
     corners = values.get("align_corners", False)
     is_fixed = not nodes.among(size) and all((factor * FACTOR_UNIT) % 1 == 0 for factor in factors or ())
     # An enlarged image that is returned had better be transposed while it is small.
-    is_returned = all(map(is_contiguous, nodes.readers(node)))
-    if is_fixed and mode != "nearest-exact" and not is_returned:
+    keeps_layout = picks_pixels_by_layout(node) and not is_quantized
+    is_returned = all(map(is_contiguous, nodes.readers(node))) and not keeps_layout
+    if is_fixed and mode != "nearest-exact" and not is_returned and not keeps_layout:
         fields = {"size": size, "factor": factors, "linear": mode == "linear", "align_corners": corners}
         if steps.is_channels_last(source):
             return steps.add_step(node, "resize", [source], **fields)

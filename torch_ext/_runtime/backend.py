@@ -1,15 +1,17 @@
 """The `torch.compile` backend: `torch.compile(model, backend="torch_ext")`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import fx
+from torch._dynamo.exc import SkipFrame
 
 from torch_ext._capture.dynamo import trace
-from torch_ext._capture.errors import NotCapturable
+from torch_ext._capture.dynamo_frame import TracedFrame
+from torch_ext._capture.errors import Mistraced, NotCapturable
 from torch_ext._passes.precision import check_precision
-from torch_ext._runtime.compiled import CompiledGraph, warn_of, without_gradient
+from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight, warn_of
+from torch_ext._runtime.gradient import with_gradient
 
 
 def compile_graph(module: fx.GraphModule, examples: list[Any], options: Any = None) -> Callable[..., Any]:
@@ -18,8 +20,21 @@ def compile_graph(module: fx.GraphModule, examples: list[Any], options: Any = No
     check_precision("torch_ext", precision)
     if others:
         raise ValueError(f"torch_ext: the backend's only option is 'precision', got {sorted(others)}")
+    frame = TracedFrame()
     try:
-        return CompiledGraph(module, trace(module, examples), precision)
+        frame.check_errors_are_not_caught(module.graph)
+        traced = trace(module, examples, frame)
+        fast = with_gradient(CompiledGraph(module, traced, lambda: precision), module, traced)
     except NotCapturable as error:
         warn_of(error)
-        return partial(without_gradient, module)
+        if isinstance(error, Mistraced):
+            raise SkipFrame(str(error)) from None  # the function runs as Python, and those that it calls are compiled
+        return module.forward
+
+    def run(*values: Any) -> Any:
+        try:
+            return fast(*values)
+        except OtherKindOfWeight:
+            return module(*values)
+
+    return run

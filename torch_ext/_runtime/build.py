@@ -5,6 +5,7 @@ import torch
 from torch_ext._capture.capture import Capture
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.modules import OptimizedModule
+from torch_ext._runtime.weights import arm_barriers
 
 # The numbers of ATen's ScalarType, which saved files of every release rely on.
 SCALAR_TYPES = (
@@ -19,20 +20,22 @@ def _checks(part: Capture) -> list[str]:
     for index, (name, sizes) in enumerate(zip(part.interface.names, rules.fixed, strict=True)):
         # Never empty: AOTInductor passes an empty list of sizes as None.
         margins = ", ".join(([] if index else rules.margins) or ["0"])
-        calls.append(f"check_sizes.default({name}, {sizes}, [{margins}], {rules.description!r})")
+        calls.append(f"check_sizes.default(input_{index}, {sizes}, [{margins}], {rules.description!r})")
         if index in part.dtypes and set(part.dtypes[index]) <= set(SCALAR_TYPES):
-            calls.append(f"check_dtype.default({name}, {list(map(SCALAR_TYPES.index, part.dtypes[index]))}, {name!r})")
+            dtypes = list(map(SCALAR_TYPES.index, part.dtypes[index]))
+            calls.append(f"check_dtype.default(input_{index}, {dtypes}, {name!r})")
         if index in part.layouts:
-            calls.append(f"check_layout.default({name}, {part.layouts[index]}, {name!r})")
+            calls.append(f"check_layout.default(input_{index}, {part.layouts[index]}, {name!r})")
     return [f"torch.ops.torch_ext.{call}" for call in calls]
 
 
 def graph_module(part: Capture) -> OptimizedModule:
-    emitter = Emitter(part.graph, part.interface.names, _checks(part))
+    emitter = Emitter(part.graph, _checks(part))
     module = OptimizedModule.from_source(
-        emitter.method(part.interface.outputs), emitter.function(), emitter.remembering()
+        emitter.methods(part.interface.names, part.interface.outputs), emitter.function(), emitter.remembering()
     )
     for name, tensor in emitter.buffers.items():
         module.register_buffer(name, tensor)
+    arm_barriers(emitter.buffers.values())
     module._literals = frozenset(emitter.literals)
     return module

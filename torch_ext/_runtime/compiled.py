@@ -7,109 +7,142 @@ graph is called with, and again when those change.
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torch_ext._capture.dynamo import Traced, drop_guards
+from torch_ext._capture.dynamo import Traced
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._capture.process import for_inference
+from torch_ext._library import native
 from torch_ext._passes.pipeline import run_passes
 from torch_ext._passes.precision import Precision, set_precision
 from torch_ext._runtime.emit import eager_function
 from torch_ext._runtime.layouts import storages
-from torch_ext._runtime.stale_packings import forget_packings
-from torch_ext._runtime.weights import Watch, interned
+from torch_ext._runtime.weights import arm_barriers, arm_barriers_if_due, fingerprint, interned
 
 
 class OtherKindOfWeight(Exception):
-    """A weight's type, size, dtype or device is no longer what Dynamo traced, and no guard has said so."""
+    """A weight's size, strides, dtype or device is no longer what Dynamo traced, and no guard has said so."""
 
 
-def _kind(value: Any) -> Any:
-    return type(value), *((value.shape, value.dtype, value.device, value.layout) if isinstance(value, Tensor) else ())
+def _kind(value: Tensor) -> Any:
+    return value.shape, value.dtype, value.device, value.layout == torch.strided and value.stride()
+
+
+def _geometry(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 @dataclass
 class _Build:
-    watch: Watch
+    """It holds none of the model's memory: weights that are used as they are come with each call."""
+
     function: Callable[..., Any]
-    buffers: list[Tensor]
-    owners: list[Any]  # weak references, whose callbacks drop this
+    inputs: list[int]  # the arguments that are no constants
+    constants: list[Any]  # None in the place of each view
+    views: list[tuple[int, int, Any]]  # a place, the argument that goes there, and its geometry if that is another
+    storages: set[int]  # of the weights
+    owners: list[Any] = field(default_factory=list)  # weak references to the storages, whose callbacks drop this
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        constants = self.constants.copy()
+        for place, index, geometry in self.views:
+            constants[place] = values[index] if geometry is None else values[index].as_strided(*geometry)
+        return self.function(constants, *[values[index] for index in self.inputs])
 
 
 class CompiledGraph:
     """Modules of one class may share a graph, each with its own parameters. Results carry no gradient."""
 
-    def __init__(self, module: fx.GraphModule, traced: Traced, precision: Precision) -> None:
+    def __init__(self, module: fx.GraphModule, traced: Traced, precision: Callable[[], Precision]) -> None:
         self._module, self._traced, self._precision = module, traced, precision
-        count = len(traced.graph.find_nodes(op="placeholder"))
-        self._variables = [index for index in range(count) if index not in traced.weights]
-        self._builds: dict[tuple[int, ...], _Build] = {}
+        self.weights = traced.weights  # the arguments that are taken for constants
+        self._kinds: dict[int, Any] = {}
+        self._builds: dict[int, _Build] = {}  # by the fingerprint of the weights
+        self._buffer_fingerprints: dict[int, int] = {}  # at the latest build
+        self._changed_buffers: set[int] = set()  # between the last two calls
         self._stays_in_pytorch = False
-        self._unguarded: list[Any] | None = None  # the weights' kinds, once Dynamo no longer checks them
 
-    def take_over_guards(self, values: Sequence[Any]) -> None:
-        """The watch reads each weight anyway, and at a third of the cost. Calls may then raise OtherKindOfWeight."""
-        self._unguarded = [(_kind(values[index]), values[index].stride()) for index in self._traced.weights]
-        placeholders = self._module.graph.find_nodes(op="placeholder")
-        sources = {placeholders[index].meta["grapharg"].source for index in self._traced.weights}
-        drop_guards(lambda guard: guard.originating_source in sources and guard.create_fn_name() == "TENSOR_MATCH")
-
-    def build(self, values: Sequence[Any]) -> fx.Graph:
-        """For the weights among a call's values. Returns the graph after the passes."""
-        weights = [values[index] for index in self._traced.weights]
-        for weight, (kind, strides) in zip(weights, self._unguarded or (), strict=False):
-            if _kind(weight) != kind or weight.stride() != strides:
-                raise OtherKindOfWeight
-        watch = Watch(weights)  # first, so that a write during the build is seen by the next call
+    def build(self, values: Sequence[Any]) -> tuple[_Build, fx.Graph]:
+        """For the weights among a call's values. The graph is the one after the passes."""
+        weights = {index: values[index] for index in self.weights}
+        if any(self._kinds.setdefault(index, _kind(weight)) != _kind(weight) for index, weight in weights.items()):
+            raise OtherKindOfWeight
+        key = fingerprint(list(weights.values()))  # first, so that a write during the build is seen by the next call
+        self._buffer_fingerprints = {n: fingerprint([weights[n]]) for n in weights.keys() & self._traced.buffers}
         with for_inference():
-            graph = self._traced.bound(dict(zip(self._traced.weights, weights, strict=True)))
+            graph, precision = self._traced.bound(weights), self._precision()
             run_passes(graph)
-            if isinstance(self._precision, str):
-                set_precision(graph, self._precision)
+            if isinstance(precision, str):
+                set_precision(graph, precision)
                 function = None
             else:
-                graph, function = self._precision.finish(graph)
+                graph, function = precision.finish(graph)
             function, constants = (function, []) if function else eager_function(graph)
-        given = storages(weights)
-        buffers = [each if storages(each) <= given else interned(each) for each in constants]
-        # The packed form of a weight that is used as it is would outlive a change that only the watch can see.
-        forget_packings(each for each in buffers if storages(each) <= given)
-        builds, key = self._builds, tuple(map(id, weights))
-        owners = [weakref.ref(weight, lambda _: builds.pop(key, None)) for weight in weights]
-        builds[key] = _Build(watch, function, buffers, owners)
-        return graph
+            own, views = _separated(constants, weights)
+        inputs = [index for index in range(len(values)) if index not in weights]
+        build = _Build(function, inputs, own, views, storages(list(weights.values())))
+        builds = self._builds
+        build.owners = [
+            weakref.ref(each.untyped_storage(), lambda _: builds.pop(key, None)) for each in weights.values()
+        ]
+        outdated = [old for old, other in list(builds.items()) if other.storages == build.storages]
+        for old in outdated:
+            builds.pop(old, None)
+        builds[key] = build
+        return build, graph
+
+    def release(self) -> None:
+        """Frees all that was made of the weights. A later call makes it again."""
+        weights = {storage for build in list(self._builds.values()) for storage in build.storages}
+        self._builds.clear()
+        native.forget_weights(list(weights))
+
+    def _note_changing_buffers(self, values: Sequence[Any]) -> None:
+        """A buffer that is new in each of two calls running is state, and becomes an input."""
+        changed = {index for index, old in self._buffer_fingerprints.items() if old != fingerprint([values[index]])}
+        if again := changed & self._changed_buffers:
+            self.weights = [index for index in self.weights if index not in again]
+            self._builds.clear()
+        self._changed_buffers = changed
 
     def __call__(self, *values: Any) -> Any:
-        weights = [values[index] for index in self._traced.weights]
-        key = tuple(map(id, weights))
-        build = self._builds.get(key)
-        if not self._stays_in_pytorch and (build is None or not build.watch.holds(weights)):
+        arm_barriers_if_due()
+        build = self._builds.get(fingerprint([values[index] for index in self.weights]))
+        if build is not None:
+            self._changed_buffers.clear()
+        elif not self._stays_in_pytorch:
+            self._note_changing_buffers(values)
             try:
-                self.build(values)
-                build = self._builds[key]
+                build, _ = self.build(values)
             except NotCapturable as error:
                 warn_of(error)
                 self._stays_in_pytorch = True
-        if build is None or self._stays_in_pytorch:
-            return without_gradient(self._module, *values)
         was_enabled, final = torch.is_grad_enabled(), self._traced.final_grad_mode
         torch._C._set_grad_enabled(False)
         try:
-            return build.function(build.buffers, *[values[index] for index in self._variables])
+            return self._module(*values) if build is None else build(values)
         finally:
             torch._C._set_grad_enabled(was_enabled if final is None else final)
 
 
+def _separated(constants: list[Tensor], weights: dict[int, Tensor]) -> tuple[list[Any], list[tuple[int, int, Any]]]:
+    """The constants that were made of the weights, and how to view the weights for the others."""
+    owners = {(*storages(weight), weight.dtype): index for index, weight in weights.items()}
+    given, own, views = storages(list(weights.values())), list[Any](), []
+    for place, constant in enumerate(constants):
+        if (index := owners.get((*storages(constant), constant.dtype))) is None:
+            own.append(interned(constant.clone() if storages(constant) & given else constant))
+        else:
+            own.append(None)
+            is_same = _geometry(constant) == _geometry(weights[index])
+            views.append((place, index, None if is_same else _geometry(constant)))
+    arm_barriers(own)
+    return own, views
+
+
 def warn_of(error: NotCapturable) -> None:
     warnings.warn(f"torch_ext: a graph stays in PyTorch: {error}", stacklevel=3)
-
-
-def without_gradient(module: fx.GraphModule, *values: Any) -> Any:
-    if any(node.target is torch._C._set_grad_enabled for node in module.graph.nodes):
-        return module(*values)  # it sets the mode itself, and may mean to leave it changed
-    with torch.no_grad():
-        return module(*values)

@@ -17,11 +17,12 @@ from torch_ext._passes.activations import ARITHMETIC
 from torch_ext._passes.isolate import own, owners_that_copy
 from torch_ext._passes.join import joined
 from torch_ext._passes.steps import engine_step
-from torch_ext._runtime.interface import Slot
+from torch_ext._runtime.interface import Slot, has_literal_keys
 from torch_ext._runtime.memo import Memo
-from torch_ext._runtime.modules import function_from, without_overloads
+from torch_ext._runtime.modules import OptimizedModule, function_from, without_overloads
 from torch_ext._runtime.sized import recall, with_recalls
 from torch_ext._runtime.stretches import with_programs
+from torch_ext._runtime.weights import forget_packings_when_freed
 
 aten = torch.ops.aten
 TEMPLATES: dict[Any, str] = {
@@ -52,6 +53,7 @@ TEMPLATES: dict[Any, str] = {
     )
 }
 ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
+LITERALS: tuple[Any, ...] = (type(None), bool, int, float, complex, str, *ENUMERATIONS)
 
 
 def buffer_prefix(node: fx.Node) -> str:
@@ -76,8 +78,9 @@ def _guarded_from_torchscript(
 class Emitter:
     """`buffers` holds the constants that the source names. `checks` are lines that come first."""
 
-    def __init__(self, graph: fx.Graph, inputs: list[str], checks: Any = ()) -> None:
-        self.inputs, self.checks = inputs, list(checks)
+    def __init__(self, graph: fx.Graph, checks: Any = ()) -> None:
+        self.inputs = [f"input_{index}" for index in range(len(graph.find_nodes(op="placeholder")))]
+        self.checks = list(checks)
         self.buffers: dict[str, Tensor] = {}
         self._buffer_names: dict[int, str] = {}
         self._positions: dict[str, int] = {}
@@ -108,8 +111,11 @@ class Emitter:
         body = [*self.checks, *self._steps(graph), f"return ({self._outputs()})"]
         return "".join([*sources, _function(", ".join(["_memo", "_buffers", *self.inputs]), body)])
 
-    def method(self, outputs: Any) -> str:
-        """It returns built-in containers shaped like `outputs`."""
+    def methods(self, names: list[str], outputs: Any) -> str:
+        """`forward` returns built-in containers shaped like `outputs`.
+
+        It only hands its arguments on, since the model's `names` for them could hide anything that the body uses.
+        """
         self._scripted = True
         inputs, result = ", ".join(self.inputs), f"return {self._result(outputs)}"
         shortcut = [
@@ -118,7 +124,9 @@ class Emitter:
             f"    {result}",
         ]
         checks = [without_overloads(line) for line in self.checks]
-        return _function(f"self, {inputs}", [*shortcut, *checks, *self._steps(self._graph), result])
+        body, given = [*shortcut, *checks, *self._steps(self._graph), result], ", ".join(names)
+        forward = _function(f"self, {given}", [f"return self._forward({given})"])
+        return forward + _function(f"self, {inputs}", body, "_forward")
 
     def _outputs(self) -> str:
         return "".join(f"_output_{index}, " for index in range(len(self._graph.output_node().args[0])))  # type: ignore[arg-type]
@@ -177,30 +185,37 @@ class Emitter:
             return self._names[value]
         if isinstance(value, Tensor):
             name = self._buffer(value, label)
-            return f"self.{name}" if self._scripted else f"_buffers[{self._positions[name]}]"
+            if not self._scripted:
+                return f"_buffers[{self._positions[name]}]"
+            return f"self.{name}" if name.isascii() else f"getattr(self, {name!r})"
         if isinstance(value, list | tuple):
             return f"[{', '.join(self._value(item, label) for item in value)}]"
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
-        if not isinstance(value, (type(None), bool, int, float, complex, str, torch.device, *ENUMERATIONS)):
+        if not isinstance(value, (torch.device, *LITERALS)):
             raise NotCapturable(f"forward passes a {type(value).__name__} to an operator")
-        return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else repr(value)
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        kind: Any = next(each for each in type(value).__mro__ if each in LITERALS)
+        return kind.__repr__(value)  # a subclass's own, such as an enumeration's, need not be source code
 
     def _buffer(self, tensor: Tensor, label: str) -> str:
         if id(tensor) not in self._buffer_names:
             name = label if label[0].isalpha() else f"layer_{label}"
-            name = name if name not in self.buffers else f"{name}_{len(self.buffers)}"
+            while name in self.buffers or hasattr(OptimizedModule, name):
+                name = f"{name}_{len(self.buffers)}"
             self._buffer_names[id(tensor)], self._positions[name] = name, len(self.buffers)
             # A view would carry its whole base into every saved file.
             is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() != tensor.nbytes
             self.buffers[name] = tensor.clone() if is_view or tensor.is_inference() else tensor.detach()
+            forget_packings_when_freed(self.buffers[name])
         return self._buffer_names[id(tensor)]
 
     def _result(self, structure: Any) -> str:
         """Built-in containers, shaped like the model's output."""
         if isinstance(structure, Slot):
             return f"_output_{structure.index}"
-        if isinstance(structure, dict):
+        if isinstance(structure, dict) and has_literal_keys(structure):
             return "{" + ", ".join(f"{key!r}: {self._result(item)}" for key, item in structure.items()) + "}"
         if isinstance(structure, list):
             return "[" + ", ".join(map(self._result, structure)) + "]"
@@ -212,7 +227,7 @@ class Emitter:
 
 def eager_function(graph: fx.Graph) -> tuple[Callable[..., Any], list[Tensor]]:
     """A function for eager calls alone, and the buffers that it takes before the graph's inputs."""
-    emitter = Emitter(graph, [f"input_{index}" for index in range(len(graph.find_nodes(op="placeholder")))])
+    emitter = Emitter(graph)
     source = emitter.remembering()
     function = function_from(emitter.function()) if source is None else partial(function_from(source), Memo())
     return function, list(emitter.buffers.values())

@@ -6,69 +6,53 @@ accelerators of its children, as a method such as `forward_features` does. No gr
 """
 
 import contextlib
-import itertools
-import types
+import gc
+import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import TorchDynamoException
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as all_modules
+from torch.nn.utils.parametrize import ParametrizationList
 
 from torch_ext._capture import work
-from torch_ext._capture.copying import ACCELERATOR, user_hooks
-from torch_ext._capture.dynamo import arithmetic_bounded, described, drop_guards, trace
-from torch_ext._capture.errors import NotCapturable, TooMuchArithmetic, first_line
-from torch_ext._capture.process import compile_lock, quietly
+from torch_ext._capture.copying import ACCELERATOR, SLOT, is_lazy, user_hooks
+from torch_ext._capture.errors import NotCapturable, first_line
+from torch_ext._capture.process import our_turn
 from torch_ext._capture.progress import showing_progress
-from torch_ext._passes import report
-from torch_ext._passes.join import joined
 from torch_ext._passes.precision import Precision
-from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
-from torch_ext._runtime.gradient import BothForms, Recomputed, why_not_repeatable
-from torch_ext._runtime.ledger import GraphRecord, Ledger
+from torch_ext._runtime.captures import MISSED, Captures, GraphRaised
+from torch_ext._runtime.layouts import tensors_in
+from torch_ext._runtime.ledger import Ledger
 
 MOST_CAPTURES = 12  # of one module. Sizes that vary, a batch of one and a cache that fills each take one or two
-DYNAMO_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "allow_rnn": True,
-    "capture_scalar_outputs": True,
-    "record_runtime_overhead": False,
-    "specialize_float": True,
-    "suppress_errors": False,
-    "recompile_limit": 2 * MOST_CAPTURES,
-}
-SLOT = "_compiled_call_impl"
 TRAINING = "it is in training mode"
-MISSED = object()
-_serials = itertools.count()
+LAZY = "its first call makes its parameters"
 
 
-def _entry(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Its real code runs only where no graph of Dynamo's fits the call."""
-    return module(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
+class _ThisThread(threading.local):
+    runs_eagerly = False
 
 
-def _fresh_entry() -> Callable[..., Any]:
-    """Dynamo keeps graphs with the code and its globals, and what it has learnt of sizes under the code's name."""
-    code = _entry.__code__.replace(co_name=f"entry_{next(_serials)}")
-    return types.FunctionType(code, dict(globals()))
+_this_thread = _ThisThread()
 
 
 def _outline(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return type(value), value.dtype, value.dim(), value.device
+        return type(value), value.dtype, value.dim(), value.device, value.layout, value.is_nested
     return value if type(value) in (bool, str) else type(value)
 
 
 def _is_layer(module: nn.Module) -> bool:
-    matrices = any(weight is not None and weight.dim() > 1 for weight in module._parameters.values())
+    weights = [weight for weight in module._parameters.values() if weight is not None]
+    matrices = is_lazy(module) or any(weight.dim() > 1 for weight in weights)
     return (matrices and not isinstance(module, nn.Embedding)) or "parametrizations" in module._modules
 
 
@@ -86,7 +70,10 @@ def _obstacle_in(root: nn.Module) -> str | None:
     """Dynamo could trace a hook, but one that keeps a list would need a new graph for each call."""
     for name, module in root.named_modules():
         subject = repr(name) if name else "it"
-        if module.training and (not name or module._parameters or module._buffers or not module._modules):
+        if is_lazy(module):
+            return LAZY
+        holds_state = (module._parameters or module._buffers) and not isinstance(module, ParametrizationList)
+        if module.training and (not name or holds_state or not module._modules):
             return f"{subject} is in training mode"
         if user_hooks(module) or module._backward_hooks or module._backward_pre_hooks:
             return f"{subject} has hooks"
@@ -102,107 +89,98 @@ class Accelerator:
     def __init__(self, module: nn.Module, name: str, ledger: Ledger) -> None:
         self.module: Any = weakref.ref(module)
         self.name, self.ledger = name, ledger
-        self._entry = _fresh_entry()
-        self._captures = 0
-        self._dynamic: bool | None = None  # None frees the sizes that have been seen to vary
+        self.captures = Captures(name, ledger)
         self._refused: dict[Any, str] = {}  # the outlines of calls that could not be captured, and why
+        weakref.finalize(self, self.captures.close).atexit = False
 
     def __reduce__(self) -> Any:
         module = self.module()
         return (type(None), ()) if module is None else (attach, (module, self.name, self.ledger))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_symbolic_tracing():
+        if torch.compiler.is_dynamo_compiling():
+            return self.module()._call_impl(*args, **kwargs)
+        # The slot is not told who calls it, and a shallow copy of the module may hold it too.
+        caller = sys._getframe(1)
+        module = caller.f_locals["self"] if caller.f_code.co_name == "_wrapped_call_impl" else self.module()
+        if module is not self.module():
+            return attach(module, self.name, self.ledger.for_a_copy())(*args, **kwargs)
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_symbolic_tracing()
+        if is_traced or _this_thread.runs_eagerly:
             return module._call_impl(*args, **kwargs)
         if cause := TRAINING if module.training else _obstacle_in_process():
             return self._in_python(cause, args, kwargs)
-        if self._captures:
-            before = set_eval_frame(False)  # type: ignore[arg-type]  # runs a graph whose guards hold, and makes none
-            try:
-                result = self._entry(module, args, kwargs)
-            except OtherKindOfWeight:  # before the graph has had any effect
-                self._entry, result = _fresh_entry(), MISSED
-            finally:
-                set_eval_frame(before)
-            if result is not MISSED:
-                return result
-        outline = (*map(_outline, args), *kwargs, *map(_outline, kwargs.values()))
-        if cause := self._refused.get(outline) or _obstacle_in(module):
-            return self._in_python(cause, args, kwargs)
-        if self._captures >= MOST_CAPTURES:
-            cause = f"it has been captured {MOST_CAPTURES} times, and no graph fits this call"
-            self.ledger.warn_once(cause, f"{self.name or 'the model'} runs in Python")
-            return self._in_python(cause, args, kwargs)
+        if not self.name:
+            self.ledger.follow_weights()
         try:
-            result, cause = self._capture_and_run(module, args, kwargs), "Dynamo skips it"
+            result = self.captures.run(module, args, kwargs) if self.captures.count else MISSED
+            return self._without_a_graph(module, args, kwargs) if result is MISSED else result
+        except GraphRaised:
+            pass
+        return self._eagerly(module, args, kwargs)
+
+    def _without_a_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        outline = (torch.is_grad_enabled(), *map(_outline, args), *kwargs, *map(_outline, kwargs.values()))
+        if cause := self._refused.get(outline) or _obstacle_in(module) or self._exhausted():
+            return self._in_python(cause, args, kwargs)
+        with our_turn():
+            # Another thread may have made the graph while this one waited.
+            if (result := self.captures.run(module, args, kwargs)) is not MISSED:
+                return result
+            if not (cause := self._refused.get(outline) or self._exhausted()):
+                result, cause = self._capture_and_run(module, args, kwargs)
+                if result is not MISSED:
+                    return result
+                self._refused[outline] = cause
+        try:
+            return self._in_python(cause, args, kwargs)
+        except BaseException:  # the call itself is at fault
+            self._refused.pop(outline, None)
+            raise
+
+    def _exhausted(self) -> str | None:
+        if self.captures.count < MOST_CAPTURES:
+            return None
+        cause = f"it has been captured {MOST_CAPTURES} times, and no graph fits this call"
+        self.ledger.warn_once(cause, f"{self.name or 'the model'} runs in Python")
+        return cause
+
+    def _capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, str]:
+        """The result, or else MISSED and why."""
+        known = len(self.ledger.graphs)
+        for name, child in module.named_modules():
+            if _is_borrowed(child):
+                attach(child, f"{self.name}.{name}".strip("."), self.ledger)
+        try:
+            with showing_progress(self.name or type(module).__name__):
+                result, cause = self.captures.capture_and_run(module, args, kwargs), "Dynamo skips it"
         except TorchDynamoException as error:
             result, cause = MISSED, _cause_of(error)
-        if result is MISSED:
-            result = self._in_python(cause, args, kwargs)  # it raises if the call itself is at fault
-            self._refused[outline] = cause
-        return result
-
-    def _capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        known = len(self.ledger.graphs)
-        with (
-            compile_lock,
-            showing_progress(self.name or type(module).__name__),
-            quietly(),
-            torch._dynamo.config.patch(DYNAMO_SETTINGS),
-            torch._dynamo.error_on_graph_break(True),
-        ):
-            try:
-                with arithmetic_bounded():
-                    result = torch.compile(self._entry, backend=self._compile, dynamic=self._dynamic)(
-                        module, args, kwargs
-                    )
-            except TooMuchArithmetic:
-                self._dynamic = False
-                result = torch.compile(self._entry, backend=self._compile, dynamic=False)(module, args, kwargs)
-        self._captures += 1
+        if any(each.grad_fn is not None for each in tensors_in((args, kwargs))):
+            gc.collect()  # Dynamo's garbage holds the inputs, whose history would stop `swap_tensors` on a weight
         for graph in self.ledger.graphs[known:]:
             if graph.work.theirs and not graph.work.ours:
                 (_, cause), _ = graph.work.costs.most_common(1)[0]
                 self._fall_back(cause)
-        return result
-
-    def _compile(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        traced = trace(graph, examples, self.name)
-        compiled, obstacle = CompiledGraph(graph, traced, self.ledger.precision), why_not_repeatable(traced.graph)
-        rewritten = joined(compiled.build(examples))
-        record = GraphRecord(report.describe(self.name, rewritten, described(graph)), report.work_of(rewritten))
-        self.ledger.graphs.append(record)
-        results: Any = fx.map_arg(graph.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
-        forms = BothForms(compiled, graph.forward, [getattr(each, "requires_grad", False) for each in results])
-        needs_gradient = (torch.is_grad_enabled() or traced.final_grad_mode is not None) and any(forms.differentiable)
-        if needs_gradient and not torch.is_grad_enabled():
-            raise NotCapturable("it turns gradients on")
-        if needs_gradient and (obstacle or traced.final_grad_mode is False):
-            raise NotCapturable(f"gradients are on, and {obstacle or 'it turns them off'}")
-
-        if not torch.is_grad_enabled():
-            compiled.take_over_guards(examples)
-        implied = (
-            "_hooks_with_kwargs",
-            *(() if torch.is_grad_enabled() else ("_backward_hooks", "_backward_pre_hooks")),
-        )
-        drop_guards(lambda guard: guard.name.endswith(implied))
-
-        def run(*values: Any) -> Any:
-            record.calls += 1
-            return Recomputed.apply(forms, *values) if needs_gradient else compiled(*values)
-
-        return run
+        return result, cause
 
     def _fall_back(self, cause: str) -> None:
         self.ledger.fallbacks[cause] += 1
-        if cause != TRAINING:
+        if cause not in (TRAINING, LAZY):
             self.ledger.warn_once(cause, f"{self.name or 'the model'} runs in PyTorch")
+
+    def _eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """It raises, or handles the error, just as the model does."""
+        self.ledger.fallbacks["an operator raised, and the call ran again in PyTorch"] += 1
+        _this_thread.runs_eagerly = True
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            _this_thread.runs_eagerly = False
 
     def _in_python(self, cause: str, args: Any, kwargs: Any) -> Any:
         module = self.module()
-        for key, child in module._modules.items():
+        for key, child in list(module._modules.items()):
             if child is not None and ACCELERATOR not in vars(child):  # it may have replaced another
                 adopt(child, f"{self.name}.{key}".lstrip("."), self.ledger)
         result = module._call_impl(*args, **kwargs)
@@ -211,7 +189,7 @@ class Accelerator:
             self._fall_back(cause)
         elif not self.name and not any(ACCELERATOR in vars(child) for child in module.children()):
             self._fall_back(cause)
-        else:
+        elif cause != LAZY:
             self.ledger.in_python[self.name] = cause
         return result
 
@@ -219,8 +197,14 @@ class Accelerator:
 def attach(module: nn.Module, name: str, ledger: Ledger) -> Accelerator:
     """A module leaves SLOT out of its copies and pickles, so a second attribute carries the accelerator into those."""
     accelerator = vars(module)[SLOT] = vars(module)[ACCELERATOR] = Accelerator(module, name, ledger)
-    ledger.modules.add(module)
+    ledger.add_module(module, name)
     return accelerator
+
+
+def _is_borrowed(module: nn.Module) -> bool:
+    """True for a shallow copy, which holds the accelerator of the module that it was made from."""
+    accelerator = vars(module).get(ACCELERATOR)
+    return accelerator is not None and accelerator.module() is not module
 
 
 def _is_compiled_by_user(module: nn.Module) -> bool:
@@ -241,7 +225,7 @@ def adopt(module: nn.Module, name: str, ledger: Ledger) -> bool:
 def accelerate(model: nn.Module, precision: Precision) -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
-    own = vars(model).get(ACCELERATOR)
+    own = None if _is_borrowed(model) else vars(model).get(ACCELERATOR)
     if own is None or own.name or not isinstance(precision, str) or own.ledger.precision != precision:
         adopt(model, "", Ledger(precision))
 
@@ -260,9 +244,12 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
 
 
 def release(model: nn.Module) -> None:
-    own = vars(model).get(ACCELERATOR)
+    own = None if _is_borrowed(model) else vars(model).get(ACCELERATOR)
     strays = list(own.ledger.modules) if own is not None and not own.name else []
     for module in (*model.modules(), *strays):
-        accelerator = vars(module).pop(ACCELERATOR, None)
-        if accelerator is not None and vars(module).get(SLOT) is accelerator:
+        if (accelerator := vars(module).pop(ACCELERATOR, None)) is None:
+            continue
+        if vars(module).get(SLOT) is accelerator:
             del vars(module)[SLOT]
+        if accelerator.module() is module:
+            accelerator.captures.release()

@@ -1,7 +1,8 @@
 """How a module is called, and how that maps to a graph over a flat list of tensors."""
 
+import enum
 import inspect
-import keyword
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch_ext._capture.errors import NotCapturable
 from torch_ext._runtime.layouts import orders_of
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+UNUSABLE_NAMES = ("self", "torch", "math")  # an argument of the last two has always put a graph in a StructuredModule
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,19 @@ def with_slots(structure: Any) -> tuple[Any, list[Tensor]]:
 
 def filled(structure: Any, tensors: Any) -> Any:
     return pytree.tree_map(lambda leaf: tensors[leaf.index] if isinstance(leaf, Slot) else leaf, structure)
+
+
+def has_literal_keys(mapping: dict[Any, Any]) -> bool:
+    """True if source code can spell each key."""
+
+    def is_literal(key: Any) -> bool:
+        if type(key) is tuple:
+            return all(map(is_literal, key))
+        return type(key) in (type(None), bool, int, str, bytes, torch.dtype) or (
+            type(key) is float and abs(key) < math.inf
+        )
+
+    return all(map(is_literal, mapping))
 
 
 def _collect(name: str, expected: Any, given: Any, tensors: dict[int, Tensor]) -> None:
@@ -81,6 +96,8 @@ def _outline(value: Any) -> Any:
 
 
 class Interface:
+    catches_errors = False  # the model's Python has a handler for what an operator may raise
+
     def __init__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # Annotations and other defaults need not pickle, and a graph has no use for them.
         parameters = inspect.signature(module.forward).parameters.values()
@@ -92,8 +109,10 @@ class Interface:
             raise NotCapturable("it takes no tensor")
         self.names = [f"input_{index}" for index in range(len(tensors))]
         for name, value in self.arguments.items():
-            if isinstance(value, Slot) and not keyword.iskeyword(name) and name not in ("torch", "math"):
+            if isinstance(value, Slot) and name not in UNUSABLE_NAMES:
                 self.names[value.index] = name
+        if len(set(self.names)) < len(tensors):
+            self.names = [f"input_{index}" for index in range(len(tensors))]
         self.orders = orders_of(tensors)  # of the example; pickles of format version 1 lack it
         self.kinds = [(tensor.dtype, tensor.dim()) for tensor in tensors]  # likewise
         self.outputs: Any = None  # with Slots; known once the module has run
@@ -144,8 +163,11 @@ class Interface:
         """True if a generated function can stand for the module: tensors in, built-in containers out."""
 
         def built_in(value: Any) -> bool:
-            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
-            return isinstance(value, (Slot, *PLAIN)) if items is None else all(map(built_in, items))
+            if type(value) is dict:
+                return has_literal_keys(value) and all(map(built_in, value.values()))
+            if type(value) in (list, tuple):
+                return all(map(built_in, value))
+            return isinstance(value, (Slot, *PLAIN)) and not isinstance(value, enum.Enum)
 
         leading = list(self.signature.parameters)[: len(self.names)]
         return leading == self.names and len(self.arguments) == len(self.names) and built_in(self.outputs)

@@ -1,5 +1,8 @@
 """How tensors lie in memory."""
 
+import dataclasses
+from collections import UserString
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +14,21 @@ Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
 def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def tensors_anywhere_in(value: Any) -> list[Tensor]:
+    """In any mapping, sequence or dataclass, and not only in those that PyTorch knows."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        items = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range | UserString):
+        items = list(value)
+    else:
+        items = [] if pytree.tree_is_leaf(value) else pytree.tree_leaves(value)
+    return [tensor for item in items for tensor in tensors_anywhere_in(item)]
 
 
 def known_size(size: Any) -> int:

@@ -10,6 +10,10 @@ from torch.nn import Module
 
 from torch_ext._passes.precision import Precision
 from torch_ext._passes.report import Work
+from torch_ext._runtime.calibrated_weights import CalibratedWeights, checksums
+from torch_ext._runtime.compiled import CompiledGraph
+
+NEW_WEIGHTS = "its weights have changed since calibration, so the ranges no longer fit; call quantize again"
 
 
 @dataclass
@@ -22,13 +26,18 @@ class GraphRecord:
 class Ledger:
     def __init__(self, precision: Precision = "float32") -> None:
         self.precision = precision
-        self.modules: weakref.WeakSet[Module] = weakref.WeakSet()  # those that have since left the model too
+        # With their names. Those that have since left the model are here too.
+        self.modules: weakref.WeakKeyDictionary[Module, str] = weakref.WeakKeyDictionary()
         self.graphs: list[GraphRecord] = []
         self.in_python: dict[str, str] = {}  # the modules that are no graph, though their submodules may be, and why
         self.eager_layers = Work()
         self.fallbacks: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._latest_copy: weakref.ref[Ledger] | None = None
+        self._compiled: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
+        self._root: Any = lambda: None
+        self._calibrated: CalibratedWeights | None = None
+        self._has_new_weights = False
 
     def __reduce__(self) -> Any:
         return Ledger, (self.precision,)  # a copy of the model starts afresh
@@ -36,6 +45,39 @@ class Ledger:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
         self._latest_copy = weakref.ref(fresh := Ledger(self.precision))
         return fresh
+
+    def for_a_copy(self) -> "Ledger":
+        return Ledger(self.precision_now())
+
+    def add_module(self, module: Module, name: str) -> None:
+        if not name:
+            self._root, recipe = weakref.ref(module), self.precision
+            if getattr(recipe, "checksums", {}) is None:  # a pickle of format version 2, whose submodules are whole now
+                found = [checksums(each, path) for each, path in self.modules.items() if "." not in path]
+                recipe.checksums = {path: value for each in found for path, value in each.items()}  # type: ignore[union-attr]
+            if expected := getattr(recipe, "checksums", None):
+                self._calibrated = CalibratedWeights(expected)
+        self.modules[module] = name
+
+    def add_graph(self, record: GraphRecord, graph: CompiledGraph) -> None:
+        self.graphs.append(record)
+        self._compiled.add(graph)
+
+    def follow_weights(self, same_modules: bool = True) -> None:
+        """New weights in any layer move the ranges of all later ones, in other graphs too."""
+        if self._calibrated is None or (model := self._root()) is None:
+            return
+        if (are_new := not self._calibrated.are_in(model, same_modules)) != self._has_new_weights:
+            self._has_new_weights = are_new
+            for graph in list(self._compiled):
+                graph.release()
+        if are_new and same_modules:
+            self.fallbacks[NEW_WEIGHTS] += 1
+            self.warn_once(NEW_WEIGHTS, "the model runs in int16 instead of int8")
+
+    def precision_now(self) -> Precision:
+        self.follow_weights(same_modules=False)
+        return self.precision.without_int8() if self._has_new_weights else self.precision  # type: ignore[union-attr]
 
     def in_use(self) -> "Ledger":
         """Some libraries run a copy of the model that they are given, and never the model itself."""
@@ -58,5 +100,6 @@ class Ledger:
 
     def details(self) -> str:
         notes = [f"{name or 'The model'} stays in Python: {cause}." for name, cause in self.in_python.items()]
+        notes += [f"The int8 layers below run in int16: {NEW_WEIGHTS}."] * self._has_new_weights
         lines = [line for graph in self.graphs for line in graph.lines]
         return "\n".join([*notes, *lines, *getattr(self.precision, "notes", ())])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._runtime.weights import Watch
+from torch_ext._runtime.weights import fingerprint
 
 LARGEST_KEPT = 8 << 20  # bytes of one value
 
@@ -15,7 +15,7 @@ class Memo:
     """It holds each value for the latest sizes. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
-        self._latest: dict[Any, tuple[Any, Watch, Any]] = {}
+        self._latest: dict[Any, tuple[Any, Any]] = {}
 
     def __reduce__(self) -> Any:
         return Memo, ()
@@ -23,11 +23,11 @@ class Memo:
     def __call__(self, make: Callable[..., Any], buffers: list[Tensor], used: list[int], *sizes: Any) -> Any:
         if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
             return make(buffers, *sizes)
-        key, constants = (sizes, torch.get_default_dtype()), [buffers[index] for index in used]
+        key = sizes, torch.get_default_dtype(), fingerprint([buffers[index] for index in used])
         known = self._latest.get(make)
-        if known is not None and known[0] == key and known[1].holds(constants):
-            return known[2]
-        watch, value = Watch(constants), make(buffers, *sizes)
+        if known is not None and known[0] == key:
+            return known[1]
+        value = make(buffers, *sizes)
         if not isinstance(value, Tensor) or value.untyped_storage().nbytes() <= LARGEST_KEPT:
-            self._latest[make] = key, watch, value
+            self._latest[make] = key, value
         return value

@@ -7,6 +7,7 @@ import linecache
 import math
 import re
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,19 +16,21 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_ext._capture.errors import first_line
+from torch_ext._capture.state import Snapshot
 from torch_ext._runtime.format import FORMAT_VERSION, check_version
-from torch_ext._runtime.interface import ArgumentMismatch, Interface, filled
+from torch_ext._runtime.interface import PLAIN, ArgumentMismatch, Interface, filled
 from torch_ext._runtime.layouts import in_order, orders_if_separate, orders_of, tensors_in
 from torch_ext._runtime.memo import Memo
 from torch_ext._runtime.migration import rename_version_1
-from torch_ext._runtime.stale_packings import KeepsPackedWeights
-from torch_ext._runtime.whole import WholeModel
+from torch_ext._runtime.weights import KeepsPackedWeights, arm_barriers_if_due
+from torch_ext._runtime.whole import RAISED, WholeModel
 
 if TYPE_CHECKING:
     from torch_ext._int8.blueprint import Blueprint
 
 MOST_CAUSES = 4  # that a part remembers, since each names a size
 VERSION_1 = [1]  # stands for the precisions of a quantized module that follows the rules of that format
+_source_users: Counter[str] = Counter()
 
 
 def _under(prefix: str, state: Any) -> dict[str, Any]:
@@ -48,7 +51,7 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
 
     @classmethod
     def from_source(cls, method: str, function: str, remembering: str | None = None) -> "OptimizedModule":
-        members = {"forward": function_from(method), "_function": staticmethod(function_from(function))}
+        members: dict[str, Any] = _functions_from(method) | {"_function": staticmethod(function_from(function))}
         members["_sources"] = method, function
         if remembering is not None:
             members["_sources"] += (remembering,)
@@ -115,7 +118,10 @@ class OptimizedModule(KeepsPackedWeights, WholeModel):
             except RuntimeError as error:  # it is stricter about types than Python
                 raise RuntimeError("torch_ext: TorchScript cannot express this model; use torch.export") from error
             return scripted(buffers, *inputs)
-        if self._remembering is None or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return self._function(buffers, *inputs)
+        arm_barriers_if_due()
+        if self._remembering is None:
             return self._function(buffers, *inputs)
         return self._remembering(vars(self).get("_memo") or vars(self).setdefault("_memo", Memo()), buffers, *inputs)
 
@@ -128,13 +134,26 @@ def without_overloads(source: str) -> str:
     return re.sub(r"(torch\.ops\.\w+\.\w+)\.\w+\(", r"\1(", source)
 
 
-def function_from(source: str) -> Any:
+def _functions_from(source: str) -> dict[str, Any]:
     # TorchScript and tracebacks read the source through linecache.
     filename = f"<torch_ext {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    _source_users[filename] += 1
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"torch": torch, "math": math, "List": list, "Tensor": torch.Tensor, "__name__": __name__}
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace["forward"]
+    given = {"torch": torch, "math": math, "List": list, "Tensor": torch.Tensor, "__name__": __name__}
+    exec(compile(source, filename, "exec"), namespace := dict(given))
+    weakref.finalize(namespace["forward"], _forget_source, filename).atexit = False
+    return {name: value for name, value in namespace.items() if name not in (*given, "__builtins__")}
+
+
+def _forget_source(filename: str) -> None:
+    _source_users[filename] -= 1
+    if _source_users[filename] <= 0:
+        del _source_users[filename]
+        linecache.cache.pop(filename, None)
+
+
+def function_from(source: str) -> Any:
+    return _functions_from(source)["forward"]
 
 
 def module_from_source(version: int, *sources: str) -> OptimizedModule:
@@ -159,6 +178,16 @@ class StructuredModule(WholeModel):
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.graph
 
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        """An exported module has a `graph` of its own, so export finds ours as `flat`. A state_dict keeps `graph`."""
+        path = f"{prefix}." if prefix else ""
+        for name, module in super().named_modules(memo, prefix, remove_duplicate):
+            yield (f"{path}flat" if name == f"{path}graph" and "report" in vars(self) else name), module
+
+    @property
+    def flat(self) -> torch.nn.Module:
+        return self.graph
+
 
 class OptimizedPart(torch.nn.Module):
     """Replaces a submodule of a model that cannot be captured whole.
@@ -167,19 +196,42 @@ class OptimizedPart(torch.nn.Module):
     example did not show. The original is kept to serve those.
     """
 
-    def __init__(self, optimized: StructuredModule, original: torch.nn.Module) -> None:
+    def __init__(self, optimized: StructuredModule, original: torch.nn.Module, trace: Any = None) -> None:
         super().__init__()
         self.optimized, self.original, self.training = optimized, original, False
+        vars(self)["_trace"] = trace
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if variable := vars(self).get("_changed_variable"):
+            self._note_fallback(f"its '{variable}' has changed since it was captured")
+            return self.original(*args, **kwargs)
         try:
             if not self.training:
                 return self._in_layouts_of_original(args, kwargs)
         except (ArgumentMismatch, NotImplementedError) as error:  # the second is how a graph's checks refuse an input
-            causes = vars(self).setdefault("_fallbacks", Counter())
-            cause = first_line(error).removeprefix("torch_ext: ").partition(". ")[0]
-            causes[cause if cause in causes or len(causes) < MOST_CAUSES else "for other such reasons"] += 1
-        return self.original(*args, **kwargs)
+            self._note_fallback(first_line(error).removeprefix("torch_ext: ").partition(". ")[0])
+        except (RuntimeError, IndexError):
+            if not self.optimized._interface.catches_errors:
+                raise
+            self._note_fallback(RAISED)
+        before = Snapshot(self.original, vars(self).get("_trace"))
+        try:
+            return self.original(*args, **kwargs)
+        finally:
+            vars(self)["_changed_variable"] = before.first_change()
+
+    def _note_fallback(self, cause: str) -> None:
+        causes = vars(self).setdefault("_fallbacks", Counter())
+        causes[cause if cause in causes or len(causes) < MOST_CAUSES else "for other such reasons"] += 1
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The Python around a part may set what the graph holds as a constant."""
+        if name in ("optimized", "original", "training") or name.startswith("__") or name in vars(self):
+            return super().__setattr__(name, value)
+        old = getattr(self.original, name, self)
+        if old is not value and not (type(old) is type(value) and isinstance(old, PLAIN) and old == value):
+            setattr(self.original, name, value)
+            vars(self)["_changed_variable"] = name
 
     def _in_layouts_of_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The Python around a part may view its outputs, so they must lie as the original's would.

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_ext._passes.precision import set_precision
-from torch_ext._runtime.weights import Watch
+from torch_ext._passes.precision import Precision, set_precision
+from torch_ext._runtime.weights import fingerprint
 
 
 class _Recorder(TorchDispatchMode):
@@ -38,9 +38,13 @@ class _Recorder(TorchDispatchMode):
 
 
 class Original:
-    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], example: Any, precision: str) -> None:
-        self._model, self._buffers, self._watch = model, buffers, Watch(buffers)
-        self._example, self._precision = example, precision
+    def __init__(
+        self, model: torch.nn.Module, buffers: list[Tensor], example: Any, precision: Precision, trace: Any
+    ) -> None:
+        self._model, self._buffers, self._fingerprint = model, buffers, fingerprint(buffers)
+        self._example, self._precision, self._trace = example, precision, trace
+        self._state: Any = None
+        self.changed_variable: str | None = None  # once there is one, the graph is out of date
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -48,46 +52,58 @@ class Original:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Original | None":
         from torch_ext._capture.copying import independent_copy
 
-        if not self._watch.holds(self._buffers):
+        if not self.stands_for(self._buffers):
             return None
         buffers = copy.deepcopy(self._buffers, memo)
-        return Original(independent_copy(self._model), buffers, self._example, self._precision)
+        result = Original(independent_copy(self._model), buffers, self._example, self._precision, self._trace)
+        result.changed_variable = self.changed_variable
+        return result
 
     def stands_for(self, buffers: list[Tensor]) -> bool:
-        return self._watch.holds(buffers)
+        return self._fingerprint == fingerprint(buffers)
 
     def with_a_fixed_batch(self) -> Any:
         """The graph that format version 1 may have made, if that held other constants than today's."""
         from torch_ext._capture.copying import independent_copy
-        from torch_ext._capture.observe import run_example
         from torch_ext._capture.partition import rewrite
-        from torch_ext._capture.process import our_turn
+        from torch_ext._capture.process import for_inference, our_turn
         from torch_ext._runtime.build import graph_module
 
         if self._example is None:
             return None
-        with our_turn():
+        with our_turn(), for_inference():
             model, (args, kwargs) = independent_copy(self._model), self._example
-            part = rewrite(model, args, kwargs, run_example(model, args, kwargs), fix_batch=True)
-            set_precision(part.graph, self._precision)
+            part = rewrite(model, args, kwargs, fix_batch=True)
+            set_precision(part.graph, str(self._precision))
             return graph_module(part)
 
     @torch.no_grad()
     def __call__(self, args: Any, kwargs: Any) -> Any:
+        from torch_ext._capture.state import Snapshot
         from torch_ext._runtime.in_place import accelerate
 
-        accelerate(self._model, self._precision)
-        return self._model(*args, **kwargs)
+        if self._state is None:
+            accelerate(self._model, self._precision)
+            self._state = Snapshot(self._model, self._trace)
+        try:
+            return self._model(*args, **kwargs)
+        finally:
+            self.changed_variable = self.changed_variable or self._state.first_change()
 
     @torch.no_grad()
     def runs_alike(self, *calls: Any) -> bool:
-        """True if each of these functions of the model makes it run the same operators on the same tensors."""
+        """True if each of these functions of the model makes it run the same operators on the same tensors.
+
+        None of them may change its state.
+        """
         from torch_ext._capture.copying import independent_copy
-        from torch_ext._capture.process import seeded
+        from torch_ext._capture.seeding import seeded
+        from torch_ext._capture.state import Snapshot
 
         model, traces = independent_copy(self._model), []
+        before = Snapshot(model, self._trace)
         for call in calls:
             with seeded(), _Recorder() as recorder:
                 recorder.note("result", call(model))
             traces.append(recorder.calls)
-        return all(trace == traces[0] for trace in traces)
+        return all(trace == traces[0] for trace in traces) and not before.first_change()

@@ -11,6 +11,7 @@ from torch_ext._runtime.interface import PLAIN, ArgumentMismatch, Interface
 from torch_ext._runtime.original import Original
 
 OTHER_SIZE = "a size that the first graph cannot take, and that was captured anew"
+RAISED = "an operator raised, and the model has a handler"
 
 
 class WholeModel(torch.nn.Module):
@@ -56,21 +57,35 @@ class WholeModel(torch.nn.Module):
             return tensors
 
     def _at_any_size(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        original = self._original
+        if original is None or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return call(*args, **kwargs)
+        if original.changed_variable:
+            if not original.stands_for(list(self.buffers())):
+                raise RuntimeError(
+                    f"torch_ext: a call has changed the model's '{original.changed_variable}', which new weights "
+                    "cannot be combined with. Optimize the model again, or with inplace=True."
+                )
+            return self._by_original(
+                f"an earlier call has changed the model's '{original.changed_variable}'", args, kwargs
+            )
         try:
             return call(*args, **kwargs)
         except NotImplementedError as refusal:
-            is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
-            if (
-                self._original is None
-                or is_traced
-                or not self._interface.differs_in_size_alone(self._tensors(args, kwargs))
-            ):
-                raise
-            if not self._original.stands_for(list(self.buffers())):
+            is_size = self._interface.differs_in_size_alone(self._tensors(args, kwargs))
+            if not is_size or not original.stands_for(list(self.buffers())):
                 raise
             try:
-                result = self._original(args, kwargs)
+                return self._by_original(OTHER_SIZE, args, kwargs)
             except Exception as error:  # the model's own errors can be of any type
                 raise refusal from error
-            vars(self).setdefault("_fallbacks", Counter())[OTHER_SIZE] += 1
-            return result
+        except (RuntimeError, IndexError):
+            if not self._interface.catches_errors or not original.stands_for(list(self.buffers())):
+                raise
+        return self._by_original(RAISED, args, kwargs)
+
+    def _by_original(self, cause: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._original is not None
+        result = self._original(args, kwargs)
+        vars(self).setdefault("_fallbacks", Counter())[cause] += 1
+        return result

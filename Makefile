@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow test-matrix bench bench-manual bench-manual-avx2 fuzz fuzz-models wheel sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow test-matrix bench bench-manual bench-manual-avx2 fuzz fuzz-models fuzz-in-place wheel sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt requirements-test.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -67,6 +67,9 @@ fuzz: build
 
 fuzz-models: build
 	$(BIN)/python tests/graph_fuzz.py $(ARGS)
+
+fuzz-in-place: build
+	$(BIN)/python tests/in_place_fuzz.py $(ARGS)
 
 # PyTorch brings these libraries, its OpenMP among them.
 wheel: .venv/ready

@@ -279,6 +279,9 @@ def max_pool(rng, place=scrambled):
     if not dtype.is_floating_point:
         expected = expected.clamp(min=torch.iinfo(dtype).min)
     assert_same(ops.max_pool2d(place(rng, x), *window, ceil_mode), expected.to(dtype))
+    padding = rng.randint(int(min(shape[2:]) < 2), 1)
+    expected = F.max_pool2d(x.double(), 2, 2, padding, 1, ceil_mode).to(dtype)
+    assert_same(ops.max_pool2x2(place(rng, x), padding, ceil_mode), expected)
 
 
 def average_pool(rng, place=scrambled):
@@ -302,9 +305,8 @@ def matmul(rng, place=scrambled):
     product = a.double() @ b.double()
     a, b = place(rng, a), place(rng, b)
     assert_sum_near(ops.bmm(a, b), product)
-    assert_sum_near(
-        ops.baddbmm_(place(rng, c.clone()), a, b, beta=beta, alpha=alpha), beta * c.double() + alpha * product
-    )
+    added = rng.choice([ops.baddbmm, ops.baddbmm_])(place(rng, c.clone()), a, b, beta=beta, alpha=alpha)
+    assert_sum_near(added, beta * c.double() + alpha * product)
 
 
 def three_body(rng, place=scrambled):

@@ -3,13 +3,15 @@
 Each case has its own seed, which picks the operator, target, algorithm, threads, shapes, strides and values.
 """
 
+import math
 import random
 import sys
 
 import cases
 import torch
+from random_programs import check_random_program
 from support import TARGETS, ops
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_ext._library import native
 
@@ -26,8 +28,34 @@ def valid_calls():
         torch.tensor(1.0),
         torch.ones(2, 3, 3),
     )
-    window = [[1, 1], [1, 1], [1, 1], 1]
+    window, row, unit = [[1, 1], [1, 1], [1, 1], 1], torch.ones(4), torch.tensor([1.0, 0.0])
+    transposed, matrix = [row, [2], [1], [1], 1, [1]], torch.ones(4, 5)
     return [
+        (ops.packed_conv2d, [x, w, row, *window]),
+        (ops.conv3d, [x[:, :, None], w[:, :, None], row, [1], [1], [1], 1]),
+        (ops.conv_transpose1d, [x[:, :, 0], w[:, :, 0], *transposed]),
+        (ops.conv_transpose2d, [x, w, *transposed]),
+        (ops.conv_transpose3d, [x[:, :, None], w[:, :, None], row, [2], [0], [1], 1, [1]]),
+        (ops.linear, [x, matrix, row]),
+        (ops.fused_linear, [x[0], matrix, row, torch.ones(4, 5, 4), "relu"]),
+        (ops.fused_elementwise, [(x, x), None, torch.ones(8), torch.ones(8), None, "relu", 0, 0, unit]),
+        (ops.layer_norm, [x, [5], matrix[0], matrix[0]]),
+        (ops.rms_norm, [x, [5], matrix[0]]),
+        (ops.group_norm, [x, 2, row, row]),
+        (ops.softmax, [x, 1]),
+        (ops.scaled_dot_product_attention, [x, x, x, x]),
+        (ops.interpolate, [x, [7, 3], None, "linear"]),
+        (ops.recurrence, [(torch.ones(2, 3, 9),), (a[:1],), (torch.ones(9, 3),), (torch.ones(9),), False]),
+        (ops.max_pool2x2, [x, [1, 1]]),
+        (ops.global_avg_pool2d, [x.byte(), unit]),
+        (ops.bmm, [a, a]),
+        (ops.baddbmm_, [a.clone(), a, a]),
+        (ops.packed_qconv, [x.byte(), one, zero, w.char(), one, zero, row, one, zero, *window]),
+        (ops.quantized_conv2d, [x.byte(), unit, w.char(), row, row, *window, unit]),
+        (ops.quantized_linear, [x[0].byte(), unit, matrix.char(), row, row, unit]),
+        (ops.check_sizes, [x, [1, -1, 5, 5], [0], "these sizes"]),
+        (ops.check_dtype, [x, [6], "x"]),
+        (ops.check_layout, [x, [0, 1, 2, 3], "x"]),
         (ops.conv2d, [x, w, torch.ones(4), *window]),
         (ops.fused_conv2d, [x, w, torch.ones(4), x, *window]),
         (ops.fused_conv2d_pair, [x, w, torch.ones(4), *window, "relu", 0, 0, w[:, :1], torch.ones(4), *window[:3], 4]),
@@ -49,27 +77,41 @@ def wild_arguments(rng):
 
     def spoilt(value):
         if isinstance(value, torch.Tensor):
-            sizes = [
+            shape = [
                 rng.choice([size, size, 0, 1, 3])
                 for size in [*value.shape, 2][: value.dim() + rng.choice([-1, 0, 0, 0, 1])]
             ]
-            return torch.randint(-2, 4, sizes).to(rng.choice([value.dtype] * 8 + DTYPES))
+            return torch.randint(-2, 4, shape).to(rng.choice([value.dtype] * 8 + DTYPES))
         if isinstance(value, tuple):
             return tuple(rng.choice([tensor, spoilt(tensor)]) for tensor in value[: rng.choice([1, 2, 2, 2])])
         if isinstance(value, str):
             return rng.choice([value, ""])
         if isinstance(value, list):
             return [rng.choice(WILD_NUMBERS) for _ in range(rng.choice([0, 1, 2, 2, 2, 3, 4]))]
-        return rng.choice(WILD_NUMBERS)
+        return value if value is None or isinstance(value, bool) else rng.choice(WILD_NUMBERS)
 
     operator, arguments = rng.choice(valid_calls())
     arguments = [spoilt(value) if rng.random() < 0.25 else value for value in arguments]
     try:
         planned = operator(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), arguments))
-        if planned.numel() <= LARGEST_RUN:
-            assert operator(*arguments).shape == planned.shape
-    except RuntimeError as error:
-        assert str(error).startswith(f"{operator.__name__}: "), error
+        if sum(map(math.prod, sizes(planned))) <= LARGEST_RUN:
+            assert sizes(operator(*arguments)) == sizes(planned)
+    except (RuntimeError, IndexError) as error:
+        names = operator.__name__, operator.__name__.removeprefix("packed_"), "torch_ext"
+        assert str(error).partition(": ")[0] in names, error
+
+
+def sizes(result):
+    return [each.shape for each in tree_leaves(result) if each is not None]
+
+
+def program(rng):
+    """A fused stage gives the bits of its operators only where the plan picks their algorithms."""
+    native.force_algorithm("")
+    check_random_program(rng)
+
+
+CASES = [*cases.ALL, program, *[wild_arguments] * 6]
 
 
 def run_case(seed):
@@ -80,7 +122,7 @@ def run_case(seed):
     if seed % 100 == 0:
         torch.set_num_threads(rng.choice([1, 1, 1, 2]))
     try:
-        rng.choice([*cases.ALL, wild_arguments, wild_arguments, wild_arguments])(rng)
+        rng.choice(CASES)(rng)
     except Exception as error:
         raise AssertionError(f"the case with seed {seed} failed") from error
 

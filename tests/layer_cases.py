@@ -96,10 +96,13 @@ def interpolate(rng, place=scrambled):
     dims = rng.randint(1, 3)
     x = torch.randn(rng.randint(1, 2), rng.choice([1, 3, 20]), *(rng.randint(2, 45 // dims) for _ in range(dims)))
     sizes = {"size": [rng.randint(1, 90 // dims) for _ in range(dims)]}
-    options = rng.choice([sizes, {"scale_factor": [rng.choice([0.5, 1, 2, 2, 3, 1.7, 2.5]) for _ in range(dims)]}])
+    options = rng.choice(
+        [sizes, {"scale_factor": [rng.choice([0.5, 1, 2, 2, 3, 1.7, 2.5, 1.1, 2.1]) for _ in range(dims)]}]
+    )
     linear = {"mode": ["linear", "bilinear", "trilinear"][dims - 1], "align_corners": rng.random() < 0.5}
     options |= rng.choice([{"mode": "nearest"}, {"mode": "nearest-exact"}, linear, linear])
-    assert_near(functional.interpolate(place(rng, x), **options), F.interpolate(x, **options))
+    x = place(rng, x)  # PyTorch's nearest pixels depend on the layout
+    assert_near(functional.interpolate(x, **options), F.interpolate(x, **options))
 
 
 def recurrence(rng, place=scrambled):

@@ -1,5 +1,7 @@
 """Small models, and checks that the whole-model tests share."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from support import assert_near
@@ -91,11 +93,19 @@ def stages_run(model, *inputs):
     return [(name, algorithm) for name, _, algorithm, *_ in native.stop_timing()]
 
 
+@contextlib.contextmanager
+def on_our_kernels(expected=True):
+    """PyTorch's results would pass every comparison."""
+    before = native.results_made()
+    yield
+    assert (native.results_made() > before) == expected, "our kernels did not run" if expected else "our kernels ran"
+
+
 @torch.no_grad()
-def assert_same_behaviour(fast, model, *args, tolerance=1e-4, **kwargs):
-    (actual, structure), (expected, expected_structure) = (
-        pytree.tree_flatten(m(*args, **kwargs)) for m in (fast, model)
-    )
+def assert_same_behaviour(fast, model, *args, tolerance=1e-5, ours=True, **kwargs):
+    with on_our_kernels(ours):
+        actual, structure = pytree.tree_flatten(fast(*args, **kwargs))
+    expected, expected_structure = pytree.tree_flatten(model(*args, **kwargs))
     assert structure == expected_structure
     for a, e in zip(actual, expected, strict=True):
         assert a.dtype == e.dtype

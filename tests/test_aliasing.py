@@ -64,8 +64,8 @@ def views_a_part(self, x):
 def test_a_part_follows_the_layout_of_its_input():
     model = with_convs(views_a_part)
     fast = optimize(model, (X,))
-    for x in (X, channels_last(X)) * 2:
-        assert_same_behaviour(fast, model, x)
+    for call, x in enumerate((X, channels_last(X)) * 2):
+        assert_same_behaviour(fast, model, x, ours=call != 1)  # one call of the original shows the new layout
     assert "aten::convolution" not in operators_run(fast, x)
 
 
@@ -111,7 +111,7 @@ def test_views_outlive_a_graph_break():
     twin.load_state_dict(model.state_dict())
     compiled = torch.compile(model, backend="torch_ext")
     for _ in range(3):
-        assert_near(compiled(X), twin(X), 1e-4)
+        assert_near(compiled(X), twin(X), 1e-5)
     assert "aten::convolution" not in operators_run(compiled, X)
 
 

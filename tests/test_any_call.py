@@ -104,9 +104,9 @@ def test_another_path_is_captured_anew_for_as_long_as_the_weights_stay():
 def test_swin_takes_other_sizes():
     model = torchvision.models.swin_t().eval()
     fast = optimize(model, (torch.randn(1, 3, 224, 224),))
-    assert_same_behaviour(as_saved(fast), model, torch.randn(2, 3, 160, 200), tolerance=1e-3)
+    assert_same_behaviour(as_saved(fast), model, torch.randn(2, 3, 160, 200))
     large = torch.randn(1, 3, 256, 320)
-    assert_same_behaviour(fast, model, large, tolerance=1e-3)
+    assert_same_behaviour(fast, model, large)
     with pytest.raises(RuntimeError, match="was optimized for") as refusal:
         pickle.loads(pickle.dumps(fast))(large)
     assert len(str(refusal.value)) < 250
@@ -134,7 +134,7 @@ def test_a_model_in_parts_can_be_exported(tmp_path):
     x, free = torch.randn(2, 3, 12, 12), torch.export.Dim.AUTO
     torch.export.save(torch.export.export(fast, (x,), dynamic_shapes=({0: free},)), tmp_path / "model.pt2")
     loaded = torch.export.load(tmp_path / "model.pt2").module()
-    assert_near(loaded(x := torch.randn(3, 3, 12, 12)), model(x).detach(), 1e-4)
+    assert_near(loaded(x := torch.randn(3, 3, 12, 12)), model(x).detach(), 1e-5)
     assert "aten::convolution" not in operators_run(loaded, x)
 
 

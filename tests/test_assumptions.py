@@ -5,8 +5,8 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Lambda, assert_same_behaviour, operators_run
-from support import as_saved, scripted, traced
+from networks import Lambda, assert_same_behaviour, on_our_kernels, operators_run
+from support import as_saved, assert_near, scripted, traced
 from torch import nn
 
 from torch_ext import optimize
@@ -152,5 +152,6 @@ def test_a_size_that_follows_from_a_reinterpreted_dtype_is_checked():
 def test_a_batch_that_changes_the_path_unseen_is_still_right(forward):
     model = Lambda(forward, norm=nn.GroupNorm(1, 3))
     fast = optimize(model, (X,))
-    for batch in (1, 3):
-        assert_same_behaviour(fast, model, torch.randn(batch, 3, 9, 9))
+    with on_our_kernels():
+        for x in (torch.randn(batch, 3, 9, 9) for batch in (1, 2, 3)):
+            assert_near(fast(x), model(x).detach(), 1e-5)

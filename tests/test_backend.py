@@ -5,12 +5,10 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, operators_run, ready
+from networks import ATEN_KERNELS, Lambda, Tiny, assert_same_behaviour, on_our_kernels, operators_run, ready
 from support import assert_near
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-
-import torch_ext
 
 X = torch.randn(4, 3, 12, 12)
 pytestmark = pytest.mark.filterwarnings("error:torch_ext")  # such as that a graph stays in PyTorch
@@ -25,28 +23,25 @@ def small():
     return ready(nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.Conv2d(64, 32, 1)))
 
 
-def test_it_follows_sizes_and_gives_no_gradient():
+def test_it_follows_sizes_and_gives_the_gradient():
     model = ready(Tiny())
     compiled = torch.compile(model, backend="torch_ext")
     for x in (X, torch.randn(3, 3, 45, 38), torch.randn(4, 3, 50, 21)):
         assert_same_behaviour(compiled, model, x)
         assert not ATEN_KERNELS & set(operators_run(compiled, x))
-    assert not compiled(X).requires_grad
-    assert_near(compiled(X), model(X).detach(), 1e-4)
+    with on_our_kernels():
+        actual = compiled(X)
+    for pair in zip(*(torch.autograd.grad(y.sum(), list(model.parameters())) for y in (actual, model(X))), strict=True):
+        assert_near(*pair, 1e-5)
 
 
 def train_step(model):
     with torch.enable_grad():
         model(X).square().sum().backward()
-    for parameter in model.parameters():  # one element moves, where no sample looks
+    for parameter in model.parameters():  # only one element moves
         parameter.grad.view(-1)[:5] = 0
         parameter.grad.view(-1)[6:] = 0
     torch.optim.SGD([model[2].weight], 1.0, fused=True).step()
-
-
-def edit_through_data(model):
-    model[2].weight.data[3, 5] = 50
-    torch_ext.clear_cache()
 
 
 CHANGES = {
@@ -55,7 +50,7 @@ CHANGES = {
     "a state_dict": lambda model: model.load_state_dict(small().state_dict()),
     "one element": lambda model: model[2].weight[3, 5].fill_(50),
     "all of .data": lambda model: model[2].weight.data.mul_(2),
-    "part of .data": edit_through_data,
+    "part of .data": lambda model: model[2].weight.data[3, 5].fill_(50),
     "a new parameter": lambda model: setattr(model[2], "weight", nn.Parameter(torch.randn(32, 64, 1, 1))),
 }
 
@@ -86,7 +81,7 @@ def test_it_sees_changes_to_inference_tensors(change):
 def test_a_weight_that_arrives_as_an_input(wrap):
     compiled, weight = torch.compile(F.conv2d, backend="torch_ext"), wrap(torch.randn(64, 3, 5, 5))
     for _ in range(3):
-        assert_near(compiled(X, weight), F.conv2d(X, weight), 1e-4)
+        assert_near(compiled(X, weight), F.conv2d(X, weight), 1e-5)
         (weight if isinstance(weight, nn.Parameter) else weight.data)[7, 1, 2] += 5
 
 

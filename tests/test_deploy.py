@@ -88,7 +88,7 @@ def test_cpp_program_runs_a_saved_model_without_python(tmp_path):
     subprocess.run([cmake, "--build", tmp_path], check=True)
     for path, model in models.items():
         output = subprocess.check_output([tmp_path / "run_model", LIBRARY_PATH, path, "24"], text=True)
-        assert_near(torch.tensor([[float(line) for line in output.split()]]), model(torch.ones(1, 3, 24, 24)), 1e-4)
+        assert_near(torch.tensor([[float(line) for line in output.split()]]), model(torch.ones(1, 3, 24, 24)), 1e-5)
     needed = subprocess.check_output(["readelf", "-d", LIBRARY_PATH, tmp_path / "run_model"], text=True)
     assert not [line for line in needed.splitlines() if "NEEDED" in line and "python" in line]
 

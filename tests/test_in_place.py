@@ -15,7 +15,7 @@ from support import assert_near, scripted, traced
 from torch import nn
 
 from torch_ext import optimize, profile, quantize, report, restore
-from torch_ext._runtime import in_place
+from torch_ext._runtime import captures, in_place
 
 pytestmark = pytest.mark.filterwarnings("error:torch_ext")
 
@@ -75,7 +75,7 @@ def test_other_sizes_keywords_and_attributes():
     model.gain = plain.gain = 3
     with torch.no_grad():
         actual, expected = (each(X, pooled=False) for each in (model, plain))
-    assert_near(actual, expected, 1e-4)
+    assert_near(actual, expected, 1e-5)
     assert actual.stride() == expected.stride()
 
 
@@ -120,10 +120,10 @@ def test_other_dtypes_and_autocast_work_with_one_warning_each():
         warnings.simplefilter("always")
         for _ in range(2):
             with torch.autocast("cpu"):
-                assert_same_behaviour(model, plain, X)
+                assert_same_behaviour(model, plain, X, ours=False)
         assert_same_behaviour(model.double(), plain.double(), X.double())
         for _ in range(2):
-            assert_same_behaviour(model.bfloat16(), plain.bfloat16(), X.bfloat16())
+            assert_same_behaviour(model.bfloat16(), plain.bfloat16(), X.bfloat16(), ours=False)
     messages = [str(each.message) for each in caught if str(each.message).startswith("torch_ext")]
     assert len(messages) == 2
     assert "autocast" in messages[0] and "bfloat16" in messages[1]
@@ -220,25 +220,24 @@ def test_captures_are_bounded(monkeypatch):
 def test_other_tools_see_the_plain_model():
     model, plain = twins()
     assert_same_behaviour(model, plain, X)
-    tools = [
-        lambda: torch.export.export(model, (X,)).module(),
-        lambda: torch.compile(model, backend="eager", fullgraph=True),
-        lambda: optimize(model, (X,)),
-    ]
-    for tool in tools:
-        assert_same_behaviour(tool(), plain, X)
+    for tool in (torch.export.export(model, (X,)).module(), torch.compile(model, backend="eager", fullgraph=True)):
+        assert_same_behaviour(tool, plain, X, ours=False)
     for runner in traced(model, X):
-        assert_same_behaviour(runner, plain, X)
-    for runner in scripted(model.body):
-        assert_same_behaviour(runner, plain.body, X)
-    assert_same_behaviour(torch.fx.symbolic_trace(model.body), plain.body, X)
+        assert_same_behaviour(runner, plain, X, ours=False)
+    for runner in (*scripted(model.body), torch.fx.symbolic_trace(model.body)):
+        assert_same_behaviour(runner, plain.body, X, ours=isinstance(runner, torch.fx.GraphModule))
+    assert_same_behaviour(optimize(model, (X,)), plain, X)
     assert_same_behaviour(quantize(model, [X], progress=False), plain, X, tolerance=0.1)
     with pytest.warns(UserWarning, match="function transform"):
         assert_near(torch.func.jacrev(model)(X), torch.func.jacrev(plain)(X))
 
 
 def test_threads_share_a_model_and_leave_dynamo_as_it_was():
-    settings = {name: getattr(torch._dynamo.config, name) for name in in_place.DYNAMO_SETTINGS}
+    settings = {
+        name: getattr(torch._dynamo.config, name)
+        for name in captures.DYNAMO_SETTINGS
+        if hasattr(torch._dynamo.config, name)
+    }
     model, plain = twins()
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda size: assert_same_behaviour(model, plain, torch.randn(2, 3, size, 8)), range(4, 13)))

@@ -46,7 +46,7 @@ def before_and_after(model, call, plain_call=None):
 
 def assert_same_answers(actual, expected):
     assert [each["label"] for each in actual] == [each["label"] for each in expected] != []
-    assert [each["score"] for each in actual] == pytest.approx([each["score"] for each in expected], abs=1e-3)
+    assert [each["score"] for each in actual] == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
 def test_image_classification_pipeline():
@@ -85,21 +85,21 @@ def test_dinov2():
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     batches = [torch.randn(1, 3, 224, 224), torch.randn(2, 3, 140, 182)]
     for pair in zip(*before_and_after(model, lambda: [model(x).last_hidden_state for x in batches]), strict=True):
-        assert_near(*pair, 1e-3)
+        assert_near(*pair, 1e-5)
 
 
 def test_sentence_embeddings():
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
-    assert_near(*before_and_after(model, lambda: model.encode(SENTENCES, batch_size=2, convert_to_tensor=True)), 1e-4)
+    assert_near(*before_and_after(model, lambda: model.encode(SENTENCES, batch_size=2, convert_to_tensor=True)), 1e-5)
 
 
 def test_features_of_a_timm_model():
     import timm
 
     model, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(1, 3, 96, 128)
-    assert_near(*before_and_after(model, lambda: model.forward_features(x)), 1e-4)
+    assert_near(*before_and_after(model, lambda: model.forward_features(x)), 1e-5)
 
 
 @slow
@@ -131,7 +131,7 @@ def test_yolo_predicts_with_one_graph(tmp_path, monkeypatch):
 
     actual, expected = before_and_after(yolo.model, lambda: boxes(yolo), lambda: boxes(plain))
     assert len(expected) == 5
-    assert_near(actual, expected, 1e-3)
+    assert_near(actual, expected, 1e-5)
     assert "stays in Python" not in report(yolo)
 
 
@@ -141,7 +141,7 @@ def test_sliding_windows_over_a_volume():
     from monai.networks.nets import UNet
 
     model, volume = UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1).eval(), torch.randn(1, 1, 24, 28, 16)
-    assert_near(*before_and_after(model, lambda: sliding_window_inference(volume, (16, 16, 16), 2, model)), 1e-4)
+    assert_near(*before_and_after(model, lambda: sliding_window_inference(volume, (16, 16, 16), 2, model)), 1e-5)
 
 
 @slow

@@ -1,18 +1,22 @@
 """`optimize` leaves the process as it found it."""
 
+import copy
 import logging
+import math
+import random
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from networks import Lambda, Tiny, assert_same_behaviour, ready
+from networks import Lambda, Tiny, assert_same_behaviour, on_our_kernels, ready
 from support import needs_torchscript, run_python
 from torch import nn
 
-from torch_ext import optimize
+from torch_ext import clear_cache, optimize, report, restore
 
 X = torch.randn(2, 3, 12, 12)
 
@@ -71,4 +75,106 @@ if (child := os.fork()) == 0:
     torch_ext.optimize(model, (x,))
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+def during_a_capture(inplace, poll):
+    """What `poll` returns in another thread, while this one captures an unrelated model."""
+    model, stop, seen = Lambda(lambda self, x: self.net(x) + torch.rand(5), net=Tiny()), threading.Event(), []
+
+    def loop():
+        while not stop.wait(0.001):
+            seen.append(poll())
+
+    with ThreadPoolExecutor(1) as pool:
+        polling = pool.submit(loop)
+        try:
+            optimize(model, (X,), inplace=inplace)
+            time.sleep(0.05)
+        finally:
+            stop.set()
+        polling.result()
+    assert len(seen) > 10
+    return seen
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_capture_changes_nothing_for_another_thread(inplace, capsys):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1).eval()
+    conv, tokens, padding = nn.Conv2d(3, 16, 3), torch.randn(2, 4, 16), torch.arange(4) >= torch.tensor([[4], [2]])
+    fast, logger = optimize(ready(Tiny()), (X,), inplace=True), logging.Logger("server")
+
+    @torch.no_grad()
+    def results():
+        with on_our_kernels():
+            outputs = [fast(X), conv(X), encoder(tokens, src_key_padding_mask=padding)]
+        flags = [bool(torch.compiler.is_compiling()), torch.backends.mkldnn.enabled, repr(math.pow(2, 3))]
+        return [each.sum().item() for each in outputs] + flags
+
+    def poll():
+        logger.error("a line")
+        warnings.warn("a warning", stacklevel=1)
+        return int(torch.randint(2**62, ())), random.random(), results()
+
+    expected = results()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        integers, floats, seen = zip(*during_a_capture(inplace, poll), strict=True)
+    assert all(each == expected for each in seen)
+    assert len(set(integers)) == len(set(floats)) == len(seen)
+    assert capsys.readouterr().err.count("a line") == len(seen)
+    assert sum(str(each.message) == "a warning" for each in caught) == len(seen)
+
+
+def test_a_failed_export_prints_nothing(capfd):
+    optimize(Lambda(lambda self, x: self.a(x) if x.sum() > 0 else -self.a(x), a=nn.Conv2d(3, 4, 1)), (X,))
+    assert capfd.readouterr().err == ""
+
+
+def test_first_calls_from_many_threads_cause_one_capture():
+    model, barrier = ready(Tiny()), threading.Barrier(16)
+    fast = optimize(copy.deepcopy(model), inplace=True)
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda _: (barrier.wait(), assert_same_behaviour(fast, model, X)), range(16)))
+    assert report(fast).count("runs as one graph") == fast._torch_ext.captures.count == 1
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_clearing_the_cache_and_optimizer_steps_are_safe_while_others_serve(inplace):
+    model = Lambda(lambda m, x: m.a(x) + torch.arange(x.size(0))[:, None].sin() * m.a.bias, a=nn.Linear(32, 32))
+    fast = optimize(model if inplace else copy.deepcopy(model), (torch.ones(4, 32),), inplace=inplace)
+    for each in model.parameters():
+        each.grad = torch.ones_like(each)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, fused=True)
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(torch.no_grad()(fast), torch.ones(2 + index % 2, 32)) for index in range(300)]
+        while not calls[-1].done():
+            optimizer.step()
+            clear_cache()
+        assert all(each.result().isfinite().all() for each in calls)
+    if inplace:
+        assert_same_behaviour(fast, restore(copy.deepcopy(model)), torch.ones(2, 32))
+
+
+def test_a_child_forked_during_a_capture_is_not_left_compiling():
+    run_python("""
+import os, signal, sys, threading, time, torch, torch_ext
+from torch_ext._capture.process import compile_lock
+from networks import assert_same_behaviour
+def deep():
+    return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(40))).eval()
+x, call = torch.ones(2, 8), torch.nn.Module.__call__
+for inplace in (True, False):
+    thread = threading.Thread(target=torch_ext.optimize, args=(deep(), (x,)), kwargs={"inplace": inplace})
+    thread.start()
+    while thread.is_alive() and "unlocked" in repr(compile_lock):
+        time.sleep(0.01)
+    time.sleep(0.2)
+    if (child := os.fork()) == 0:
+        signal.alarm(100)
+        assert not torch.compiler.is_compiling() and torch.nn.Module.__call__ is call
+        assert_same_behaviour(torch_ext.optimize(model := deep()[:2].eval(), (x,)), model, x)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    thread.join()
 """)

@@ -124,7 +124,7 @@ def with_a_weak_spot():
 @pytest.mark.parametrize("inplace", [False, True])
 def test_max_error_moves_the_layers_that_hurt(inplace):
     model, data, x = with_a_weak_spot(), batches(), torch.randn(4, 3, 32, 32)
-    assert error(quantize(model, data)(x)[0], model(x)[0]) > 0.04
+    assert error(quantize(model, data, max_error=10)(x)[0], model(x)[0]) > 0.04
     counts = []
     for bound in (0.03, 2e-3, 1e-5):
         with warnings.catch_warnings(record=True) as caught:

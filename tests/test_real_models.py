@@ -26,7 +26,7 @@ def test_convolutional_network_runs_on_our_kernels_at_other_sizes(name):
     model = models.build(name, 128)
     fast = optimize(model, (torch.randn(1, 3, 128, 128),))
     x = torch.randn(2, 3, 96, 144) if name == "unet" else torch.randn(2, 3, 101, 150)
-    assert_same_behaviour(fast, model, x, tolerance=1e-3)
+    assert_same_behaviour(fast, model, x)
     assert not ATEN_KERNELS & set(operators_run(fast, x))
 
 
@@ -35,9 +35,7 @@ def test_transformer_families(name):
     model = models.build(name)
     for parameter in model.parameters():  # ViT's head starts at zero
         parameter += torch.randn_like(parameter) * 0.01
-    assert_same_behaviour(
-        optimize(model, (torch.randn(1, 3, 224, 224),)), model, torch.randn(2, 3, 224, 224), tolerance=1e-3
-    )
+    assert_same_behaviour(optimize(model, (torch.randn(1, 3, 224, 224),)), model, torch.randn(2, 3, 224, 224))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +46,7 @@ def test_timm_model(name):
     model = ready(timm.create_model(name))
     fast = optimize(model, (torch.randn(1, 3, 128, 128),))
     x = torch.randn(2, 3, 160, 192)
-    assert_same_behaviour(fast, model, x, tolerance=1e-3)
+    assert_same_behaviour(fast, model, x)
     assert "aten::convolution" not in operators_run(fast, x)
     assert fast.num_classes == model.num_classes
 
@@ -58,7 +56,7 @@ def test_segmentation_model(name):
     model = ready(torchvision.models.get_model(name, weights_backbone=None))
     fast = optimize(model, (torch.randn(1, 3, 96, 96),))
     x = torch.randn(2, 3, 77, 130)
-    assert_same_behaviour(fast, model, x, tolerance=1e-3)
+    assert_same_behaviour(fast, model, x)
     assert_near(as_saved(fast)(x)["out"], fast(x)["out"])
 
 
@@ -69,7 +67,7 @@ def test_hugging_face_model():
         pytest.skip(f"cannot download the model: {error}")
     fast = optimize(model, example_kwargs={"pixel_values": torch.randn(1, 3, 224, 224)})
     x = torch.randn(2, 3, 97, 120)
-    assert_near(fast(pixel_values=x).logits, model(pixel_values=x).logits.detach(), 1e-4)
+    assert_near(fast(pixel_values=x).logits, model(pixel_values=x).logits.detach(), 1e-5)
     assert type(fast(x)) is type(model(x))
     assert fast.config.id2label == model.config.id2label
     assert not ATEN_KERNELS & set(operators_run(fast, x))
@@ -94,7 +92,7 @@ def test_detector_is_optimized_in_parts():
     assert_same_behaviour(fast, model, images, tolerance=1e-2)
     assert "aten::convolution" not in operators_run(fast, images)
     for saved in scripted(fast):
-        assert_near(saved(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-3)
+        assert_near(saved(images)[1][0]["scores"], fast(images)[0]["scores"], 1e-5)
 
 
 class Audio(nn.Module):

@@ -97,11 +97,6 @@ def step_on_one_element(module, **options):
     torch.optim.SGD([module.weight], lr=1, **options).step()
 
 
-def write_part_then_clear(module):
-    module.weight.data[3, 5] = 1
-    torch_ext.clear_cache()
-
-
 CHANGES = {
     "in place": lambda module: module.weight.detach()[3, 5].add_(1),
     "load_state_dict": lambda module: module.load_state_dict(layer().state_dict()),
@@ -111,7 +106,7 @@ CHANGES = {
     "fused optimizer": lambda module: step_on_one_element(module, fused=True),
     "whole write through data": lambda module: module.weight.data.mul_(2),
     "whole write through NumPy": lambda module: module.weight.detach().numpy().fill(0.5),
-    "partial write and clear_cache": write_part_then_clear,
+    "partial write through data": lambda module: module.weight.data[3, 5].fill_(1),
 }
 
 

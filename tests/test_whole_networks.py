@@ -181,7 +181,7 @@ def test_layer_in_place_and_exported(name):
     with torch.no_grad():
         expected = model(x)
         assert_same_behaviour(torch.export.export(optimize(model, (x,)), (x,)).module(), model, x)
-        torch.testing.assert_close(optimize(model, inplace=True)(x), expected, rtol=1e-4, atol=1e-4)
+        assert_same_behaviour(optimize(model, inplace=True), lambda _: expected, x)
     assert stages_run(model, x)
     assert report(model).startswith("100%")
 

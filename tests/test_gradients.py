@@ -93,3 +93,11 @@ def test_training_through_it_gives_the_same_weights(accelerated):
         return [each.detach() for each in model.parameters()]
 
     compare(accelerated, lambda m, x: m.b(m.a(x).relu()), gradients_of)
+
+
+def test_a_weight_that_changes_before_backward_raises(accelerated):
+    model = Lambda(lambda m, x: m.a(x).tanh(), a=nn.Linear(16, 16))
+    y = accelerated(model)(X)
+    model.a.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="changed between forward and backward"):
+        y.sum().backward()

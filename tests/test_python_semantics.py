@@ -80,6 +80,26 @@ def test_a_method_that_is_patched_on_the_class_is_followed(form, owner, name, mo
     assert torch.equal(fast(X), before)
 
 
+@pytest.mark.parametrize("form", ["in place", "backend"])
+@pytest.mark.parametrize("name", ["__call__", "gain"])
+def test_a_new_call_and_a_new_class_method_are_followed(form, name):
+    class Gained(Block):
+        @classmethod
+        def gain(cls):
+            return 2.0
+
+        def finish(self, y):
+            return y * self.gain()
+
+    model = around(lambda self, x: self.a(x).relu())
+    model.a = Gained().eval()
+    fast = FORMS[form](model)
+    fast(X)
+    patches = {"__call__": lambda self, x: -nn.Module.__call__(self, x), "gain": classmethod(lambda cls: 3.0)}
+    setattr(Gained, name, patches[name])
+    assert_same_behaviour(fast, model, X)
+
+
 SETTINGS = {"gain": 2.0}
 
 
@@ -226,6 +246,8 @@ NOISES = {
     "NumPy": lambda self, x: self.a(x) + torch.from_numpy(np.random.rand(4)).float(),
     "faint NumPy": lambda self, x: self.a(x) + 1e-3 * float(np.random.rand()),
     "Python": lambda self, x: self.a(x) + random.random(),
+    "a sample": lambda self, x: self.a(x) + random.sample(range(99), 2)[0],
+    "a generator of its own": lambda self, x: self.a(x) + random.Random(random.randrange(99)).random(),
     "a rare branch": lambda self, x: self.a(x) * (2 if random.random() < 0.14 else 1),
     "a custom operator": lambda self, x: self.a(x) * noisy(self.a.bias)[:4],
     "its own seed": seeds_itself,

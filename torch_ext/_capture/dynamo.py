@@ -173,7 +173,7 @@ def trace(
 
     `arguments` are the frame's variables that hold what the caller has passed.
     """
-    frame.check_numpy_generator(module.graph)
+    frame.check_generators(module.graph)
     frame.check_cached_functions(module.graph)
     frame.guard_methods()
     if torch.nn.TransformerEncoder.forward.__code__ in frame.codes:

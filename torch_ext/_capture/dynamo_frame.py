@@ -3,17 +3,25 @@
 import inspect
 import re
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, fx, nn
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
-from torch._dynamo.source import AttrSource, GetItemSource, TypeSource
+from torch._dynamo.source import AttrSource, GetItemSource, TypeDictSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.misc import RandomVariable
 
 from torch_ext._capture import bytecode
 from torch_ext._capture.errors import Mistraced
 from torch_ext._passes import nodes
+
+LACKS_CALL = (
+    partial(GuardBuilder.DICT_NOT_CONTAINS, key="__call__")
+    if hasattr(GuardBuilder, "DICT_NOT_CONTAINS")
+    else partial(GuardBuilder.DICT_CONTAINS, key="__call__", invert=True)  # type: ignore[call-arg]  # older torch
+)
 
 
 def _was_made_in(node: fx.Node, code: CodeType) -> bool:
@@ -35,6 +43,7 @@ class TracedFrame:
         tracked = self._output.side_effects.id_to_variable.values()
         self.objects = {each.source: vars(each)["value"] for each in tracked if each.source and "value" in vars(each)}
         self.draws_in_python = bool(self._output.random_calls)
+        self._has_a_generator = any(type(each) is RandomVariable for each in tracked)
 
     def drop_guards(self, is_needless: Callable[[Any], bool]) -> None:
         """After a network has run, each guard costs a few misses of the caches."""
@@ -58,10 +67,14 @@ class TracedFrame:
                 members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
                 for name, member in members.items():
                     if member is not vars(nn.Module).get(name) and self._is_traced(member):
-                        self._guards.add(AttrSource(owner, name).make_guard(GuardBuilder.ID_MATCH))
+                        method: Any = AttrSource(owner, name)
+                        method = AttrSource(method, "__func__") if type(member) is classmethod else method
+                        self._guards.add(method.make_guard(GuardBuilder.ID_MATCH))
+                if issubclass(kind, nn.Module) and "__call__" not in vars(kind):
+                    self._guards.add(TypeDictSource(owner).make_guard(LACKS_CALL))
 
     def _is_traced(self, member: Any) -> bool:
-        function = {staticmethod: "__func__", property: "fget"}.get(type(member))
+        function = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}.get(type(member))
         function = getattr(member, function) if function else member
         return type(function) is FunctionType and function.__code__ in self.codes
 
@@ -72,7 +85,10 @@ class TracedFrame:
                 if nodes.may_refuse_values(_name_of(node)) and _was_made_in(node, code):
                     raise Mistraced(f"{code.co_name} catches what {_name_of(node)} may raise")
 
-    def check_numpy_generator(self, graph: fx.Graph) -> None:
+    def check_generators(self, graph: fx.Graph) -> None:
+        """Dynamo draws from a `random.Random` once, as it traces. For NumPy it draws from PyTorch's generator."""
+        if self._has_a_generator or any("Random" in code.co_names for code in self.codes):
+            raise Mistraced("it draws random numbers from a generator of Python's")
         for node in graph.nodes:
             if getattr(getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
                 raise Mistraced("it draws random numbers from NumPy")

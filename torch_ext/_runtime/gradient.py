@@ -10,6 +10,7 @@ from torch_ext._capture.dynamo import Traced
 from torch_ext._capture.errors import NotCapturable
 from torch_ext._passes import aliases, nodes
 from torch_ext._runtime.compiled import CompiledGraph
+from torch_ext._runtime.weights import fingerprint
 
 
 def why_not_repeatable(graph: fx.Graph) -> str | None:
@@ -70,20 +71,22 @@ def with_gradient(compiled: CompiledGraph, module: fx.GraphModule, traced: Trace
             return outputs
         # PyTorch's own backward may not need an input, and the caller is then free to overwrite it.
         kept = [x.clone() if isinstance(x, Tensor) and n not in weights else x for n, x in enumerate(values)]
-        return _Recomputed.apply(module, list(zip(outputs, differentiable, strict=True)), *kept)
+        return _Recomputed.apply(module, list(zip(outputs, differentiable, strict=True)), weights, *kept)
 
     return run
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, module: fx.GraphModule, results: list[tuple[Any, bool]], *values: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, module: fx.GraphModule, results: list[tuple[Any, bool]], weights: set[int], *values: Any
+    ) -> tuple[Any, ...]:
         # Autograd forbids writes to a view that a function returns.
         outputs = [each.detach() if isinstance(each, Tensor) else each for each, _ in results]
         # Inference tensors cannot be saved, and need no check.
         ctx.values = [None if isinstance(each, Tensor) and not each.is_inference() else each for each in values]
         ctx.save_for_backward(*(each for each, plain in zip(values, ctx.values, strict=True) if plain is None))
-        ctx.module = module
+        ctx.module, ctx.weights, ctx.fingerprint = module, weights, fingerprint([values[n] for n in weights])
         ctx.set_materialize_grads(False)
         constant = (each for each, (_, varies) in zip(outputs, results, strict=True) if not varies)
         ctx.mark_non_differentiable(*(each for each in constant if isinstance(each, Tensor)))
@@ -91,16 +94,18 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed, is_nested = iter(ctx.saved_tensors), ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        saved, needed, is_nested = iter(ctx.saved_tensors), ctx.needs_input_grad[3:], torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             values = [next(saved) if each is None else each for each in ctx.values]
+            if fingerprint([values[n] for n in ctx.weights]) != ctx.fingerprint:  # autograd misses a write to `.data`
+                raise RuntimeError("torch_ext: a weight has changed between forward and backward; call forward again")
             # Fresh nodes, or an input that stems from another would be counted twice.
             values = [each.view_as(each) if wanted else each for each, wanted in zip(values, needed, strict=True)]
             outputs = ctx.module.forward(*values)
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None and pair[0].requires_grad]
         if not pairs:
-            return (None,) * (2 + len(values))
+            return (None,) * (3 + len(values))
         roots, seeds = zip(*pairs, strict=True)
         sources = [each for each, wanted in zip(values, needed, strict=True) if wanted]
         found = iter(torch.autograd.grad(roots, sources, seeds, create_graph=is_nested, allow_unused=True))
-        return None, None, *(next(found) if wanted else None for wanted in needed)
+        return None, None, None, *(next(found) if wanted else None for wanted in needed)

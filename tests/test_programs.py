@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import pair
 from random_programs import HEADER, RandomProgram, check_random_program, damaged
-from support import assert_same, ops
+from support import assert_near, assert_same, ops
 
 from torch_ext._library import native
 
@@ -82,3 +82,12 @@ def test_a_coarse_activation_stays_near_the_exact_one(target, name):
     zero = torch.zeros_like(x, dtype=torch.uint8)  # a residual of bytes makes it a quantized pass
     y = ops.fused_elementwise([x], [pair(1, 0)], None, None, zero, f"coarse_{name}")
     assert ((y - getattr(torch.nn.functional, name)(x)).abs() <= 2e-3 * x.abs().clamp(max=1)).all()
+
+
+def test_more_live_values_than_the_arena_searches_keep_their_own_memory():
+    count, x = 2500, torch.randn(4, 256)
+    scaled = [f"pass inputs=0 activation=leaky_relu,{index / count},0" for index in range(count)]
+    sums = [f"add inputs={index + 1},{count + index}" for index in range(count)]
+    program = "\n".join(["torch_ext program 2", "input", *scaled, *sums, f"output inputs={2 * count} planar=0"])
+    expected = sum(torch.nn.functional.leaky_relu(x.double(), index / count) for index in [*range(count), count - 1])
+    assert_near(ops.run_program(program, [x], None)[0], expected, 1e-4)

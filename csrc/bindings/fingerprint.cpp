@@ -8,8 +8,8 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "base/fork_safe_mutex.h"
 #include "bindings/threads.h"
+#include "bindings/weak_storage.h"
 #include "bindings/write_barrier.h"
 
 namespace torch_ext {
@@ -74,21 +74,21 @@ std::string_view bytes_of(const Tensor& tensor) {
 // The checksums of the weights that lie in one storage.
 class Watched {
  public:
-  explicit Watched(const c10::Storage& storage) : storage_(storage.getWeakStorageImpl()) {}
+  explicit Watched(const c10::Storage& storage) : storage_(storage) {}
 
   bool is_dead() const { return storage_.expired(); }
   bool has_other_holders() const { return has_other_holders_; }
 
   // Counts the times that the barrier was armed. It is 0 while no checksum may be kept.
-  int64_t epoch(const c10::Storage& storage, bool holders_are_tensors) {
-    c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  int64_t epoch(const Tensor& tensor, bool holders_are_tensors) {
+    c10::StorageImpl& impl = *tensor.storage().unsafeGetStorageImpl();
     if (armed_ && write_barrier::is_armed(impl)) return epoch_;
     if (std::exchange(armed_, false)) {
       checksums_.clear();
       settled_ = Clock::now() + kLongestWrite;
     }
     const bool may_arm = write_barrier::can_arm(impl) && Clock::now() >= settled_;
-    has_other_holders_ = may_arm && !holders_are_tensors && write_barrier::has_other_holders(storage);
+    has_other_holders_ = may_arm && !holders_are_tensors && write_barrier::has_other_holders(tensor);
     if (!may_arm || has_other_holders_) return 0;
     write_barrier::arm(impl);
     armed_ = true;
@@ -109,8 +109,7 @@ class Watched {
   void forget() { checksums_.clear(); }
 
  private:
-  // While this lives, no other storage can take the address that it is filed under.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  WeakStorage storage_;
   bool armed_ = false;
   bool has_other_holders_ = false;
   int64_t epoch_ = 0;
@@ -140,9 +139,9 @@ Registry& registry() {
 uint64_t checksum_of(const Tensor& tensor) {
   const std::string_view bytes = bytes_of(tensor);
   if (std::ssize(bytes) <= kAlwaysRead) return checksum(bytes);
-  std::unique_lock lock(fork_safe_mutex<Registry>());
+  CacheLock<Registry> lock;
   Watched& watched = registry().of(tensor.storage());
-  const int64_t epoch = watched.epoch(tensor.storage(), false);
+  const int64_t epoch = watched.epoch(tensor, false);
   if (const auto kept = watched.find(bytes)) return *kept;
   if (watched.has_other_holders()) registry().bytes_read += std::ssize(bytes);
   lock.unlock();
@@ -154,9 +153,9 @@ uint64_t checksum_of(const Tensor& tensor) {
 
 // The caller knows that no array views these tensors' storages.
 void arm_barriers(at::TensorList tensors) {
-  const std::scoped_lock lock(fork_safe_mutex<Registry>());
+  const CacheLock<Registry> lock;
   for (const Tensor& tensor : tensors) {
-    if (std::ssize(bytes_of(tensor)) > kAlwaysRead) registry().of(tensor.storage()).epoch(tensor.storage(), true);
+    if (std::ssize(bytes_of(tensor)) > kAlwaysRead) registry().of(tensor.storage()).epoch(tensor, true);
   }
 }
 
@@ -178,7 +177,7 @@ uint64_t fingerprint(at::TensorList tensors) {
 }
 
 std::vector<uintptr_t> storages_with_other_holders() {
-  const std::scoped_lock lock(fork_safe_mutex<Registry>());
+  const CacheLock<Registry> lock;
   std::vector<uintptr_t> found;
   for (const auto& [address, watched] : registry().storages) {
     if (watched.has_other_holders() && !watched.is_dead()) found.push_back(std::bit_cast<uintptr_t>(address));
@@ -189,7 +188,7 @@ std::vector<uintptr_t> storages_with_other_holders() {
 int64_t bytes_read_for_other_holders() { return registry().bytes_read; }
 
 void forget_checksums() {
-  const std::scoped_lock lock(fork_safe_mutex<Registry>());
+  const CacheLock<Registry> lock;
   for (auto& [address, watched] : registry().storages) watched.forget();
 }
 

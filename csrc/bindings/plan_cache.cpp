@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "bindings/fingerprint.h"
+#include "bindings/weak_storage.h"
 #include "engine/layers.h"
 
 namespace torch_ext {
@@ -20,8 +21,7 @@ using PlanKey = c10::SmallVector<int64_t, 32>;
 struct Entry {
   std::string text;
   engine::Program program;
-  // While these live, no other storage can take their addresses.
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
+  std::vector<WeakStorage> storages;
   uint64_t contents = 0;
   std::list<std::pair<PlanKey, std::shared_ptr<const engine::Plan>>> plans;  // the last one used comes first
 };
@@ -111,7 +111,7 @@ std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string
   const uint64_t contents = fingerprint(weights);
   const PlanKey key = key_of(context, inputs);
 
-  std::unique_lock lock(fork_safe_mutex<Cache>());
+  CacheLock<Cache> lock;
   if (++cache().calls % kSweepPeriod == 0) cache().sweep();
   const auto found = cache().entries.find(identity);
   std::shared_ptr<Entry> entry = found != cache().entries.end() ? found->second : nullptr;
@@ -123,7 +123,7 @@ std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string
     }
   } else {
     entry = std::make_shared<Entry>(Entry{std::string(program), engine::read_program(program), {}, contents, {}});
-    for (const Tensor& weight : weights) entry->storages.push_back(weight.storage().getWeakStorageImpl());
+    for (const Tensor& weight : weights) entry->storages.emplace_back(weight.storage());
     cache().sweep();
     if (cache().entries.size() >= kMostPrograms) cache().entries.clear();
     cache().entries[identity] = entry;
@@ -137,13 +137,12 @@ std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string
 }
 
 void forget_plans(const Storages& storages) {
-  const std::scoped_lock lock(fork_safe_mutex<Cache>());
-  cache().drop_if_any_storage(
-      [&](const auto& each) { return each.expired() || storages.contains(each._unsafe_get_target()); });
+  const CacheLock<Cache> lock;
+  cache().drop_if_any_storage([&](const auto& each) { return each.expired() || storages.contains(each.address()); });
 }
 
 void forget_all_plans() {
-  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  const CacheLock<Cache> lock;
   cache().entries.clear();
 }
 

@@ -4,12 +4,14 @@
 #include <map>
 
 #include "bindings/fingerprint.h"
+#include "bindings/weak_storage.h"
 
 namespace torch_ext {
 namespace {
 
-constexpr size_t kUsesPerWeight = 8;   // a weight whose zero points keep changing must not pile up packings
-constexpr int64_t kSweepPeriod = 512;  // calls between searches for dead weights; a miss searches at once
+constexpr size_t kUsesPerWeight = 8;      // a weight whose zero points keep changing must not pile up packings
+constexpr size_t kSweepPeriod = 512;      // calls between searches for dead weights, beyond one for each entry
+constexpr size_t kElementsPerEntry = 16;  // packing this many takes as long as checking one entry
 
 struct Geometry {
   at::ScalarType dtype;
@@ -25,16 +27,20 @@ struct Use {
 };
 
 struct Entry {
-  // While this lives, no other storage can take the address that the entry is filed under.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  WeakStorage storage;
   std::vector<Use> uses;
 };
 
 struct Cache {
   std::map<std::pair<const void*, int64_t>, Entry> entries;  // by storage and offset
-  int64_t calls = 0;
+  size_t calls = 0, new_elements = 0;                        // since the last sweep
 
-  void sweep() {
+  // A large new weight frees the dead ones at once. Small ones take turns, or n of them would cost n sweeps.
+  void sweep_if_due(size_t elements) {
+    new_elements += elements;
+    const bool is_paid_for = elements > 0 && new_elements >= kElementsPerEntry * entries.size();
+    if (++calls < kSweepPeriod + entries.size() && !is_paid_for) return;
+    calls = new_elements = 0;
     std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
   }
 };
@@ -52,14 +58,11 @@ std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_vie
   geometry.sizes_and_strides.append(weight.strides().begin(), weight.strides().end());
   const std::pair<const void*, int64_t> key{weight.storage().unsafeGetStorageImpl(), weight.storage_offset()};
 
-  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  const CacheLock<Cache> lock;
   auto& entries = cache().entries;
-  if (++cache().calls % kSweepPeriod == 0) cache().sweep();
+  cache().sweep_if_due(entries.contains(key) ? 0 : weight.numel());
   auto entry = entries.find(key);
-  if (entry == entries.end()) {
-    cache().sweep();
-    entry = entries.emplace(key, Entry{weight.storage().getWeakStorageImpl(), {}}).first;
-  }
+  if (entry == entries.end()) entry = entries.emplace(key, Entry{WeakStorage(weight.storage()), {}}).first;
   std::vector<Use>& uses = entry->second.uses;
   for (Use& known : uses) {
     if (known.geometry != geometry || known.purpose != use) continue;
@@ -75,21 +78,21 @@ std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_vie
 }
 
 void forget_weights(const Storages& storages) {
-  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  const CacheLock<Cache> lock;
   std::erase_if(cache().entries, [&](const auto& entry) {
     return entry.second.storage.expired() || storages.contains(entry.first.first);
   });
 }
 
 void forget_all_weights() {
-  const std::scoped_lock lock(fork_safe_mutex<Cache>());
+  const CacheLock<Cache> lock;
   cache().entries.clear();
 }
 
 int64_t packed_weight_bytes() {
   std::vector<std::shared_ptr<PackedWeights>> all;
   {
-    const std::scoped_lock lock(fork_safe_mutex<Cache>());
+    const CacheLock<Cache> lock;
     for (const auto& [key, entry] : cache().entries) {
       for (const Use& use : entry.uses) all.push_back(use.packings);
     }

@@ -22,8 +22,10 @@ size_t references_from_python(const Slot& slot) {
 
 }  // namespace
 
-bool has_other_holders(const c10::Storage& storage) {
-  return storage.use_count() > 1 + references_from_python(*storage.unsafeGetStorageImpl()->pyobj_slot());
+bool has_other_holders(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  const size_t own = tensor.is_view() && tensor._base().is_alias_of(tensor) ? 2 : 1;
+  return storage.use_count() > own + references_from_python(*storage.unsafeGetStorageImpl()->pyobj_slot());
 }
 
 void recognize_slices_like(const c10::StorageImpl& slice) { slice_deleter = slice.data_ptr().get_deleter(); }

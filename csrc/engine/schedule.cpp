@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kLookAhead = 16;            // stages that are searched for one to run beside a small one
 constexpr int64_t kSmallestReused = 4 << 10;  // bytes; reusing less would only make small branches wait for each other
+constexpr int64_t kMostTenants = 1024;        // that are searched for a gap, so that planning stays linear
 
 bool reads_result_of(const Stage& reader, const Stage& writer) {
   bool found = false;
@@ -50,7 +51,8 @@ class ArenaLayout {
   };
 
   Slot take(int64_t bytes, Range life) {
-    int64_t offset = 0;
+    if (std::ssize(tenants_) == kMostTenants) give_up_lower_half();
+    int64_t offset = floor_;
     for (const Tenant& tenant : tenants_) {  // in the order of their offsets
       if (tenant.until > life.begin && tenant.bytes.begin < offset + bytes) offset = larger(offset, tenant.bytes.end);
     }
@@ -77,7 +79,14 @@ class ArenaLayout {
     int64_t until;
   };
 
+  void give_up_lower_half() {
+    const auto middle = tenants_.begin() + kMostTenants / 2;
+    for (auto tenant = tenants_.begin(); tenant != middle; ++tenant) floor_ = larger(floor_, tenant->bytes.end);
+    tenants_.erase(tenants_.begin(), middle);
+  }
+
   std::vector<Tenant> tenants_;
+  int64_t floor_ = 0;  // nothing below it is given out again
   int64_t size_ = 0;
 };
 

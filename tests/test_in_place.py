@@ -278,7 +278,7 @@ def test_an_example_warms_up_and_the_report_says_what_runs_where():
     assert "stem.0: fused_conv2d + batch_norm + relu" in report(model)
     assert "stem.0" in [row.name for row in profile(model, (X,))]
 
-    product = Lambda(lambda m, x: (y := m.conv(x)).flatten(2) @ y[0].flatten(1).T, conv=nn.Conv2d(3, 12, 1))
+    product = Lambda(lambda m, x: (y := m.conv(x)).flatten(2) @ y[0].flatten(1).T[None, None], conv=nn.Conv2d(3, 12, 1))
     for result in (optimize(product, (X,)), optimize(product, (X,), inplace=True)):
         share, rest, fallbacks = report(result).splitlines()[:3]
         assert share.startswith("20%")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torch_ext._passes.einsum import contraction
 from torch_ext._runtime.layouts import known_size, tensors_in
 
 LEFT_FACTORS = {"matmul": "self", "mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
@@ -19,6 +20,9 @@ def multiply_adds(name: str, arguments: Mapping[str, Any], result: Any) -> int:
     """Of ATen's operator `name`. Only products count."""
     if name in LEFT_FACTORS:
         return _elements([*result.shape, *arguments[LEFT_FACTORS[name]].shape[-1:]])
+    if name == "einsum":
+        found = contraction(arguments["equation"], [list(map(known_size, x.shape)) for x in arguments["tensors"]])
+        return math.prod(found.sizes.values()) if found else 0
     if name in ("linear", "conv1d", "conv2d", "conv3d"):
         return _elements([*result.shape, *arguments["weight"].shape[1:]])
     if name.startswith("conv_transpose"):

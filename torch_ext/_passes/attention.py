@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from torch_ext._library import ops
 from torch_ext._passes import heads, nodes, steps
@@ -38,7 +38,7 @@ def _fits(query: Any, key: Any, value: Any) -> bool:
 def _attention(node: fx.Node, operands: list[Any], scale: float, mask: Any, **options: bool) -> fx.Node:
     fields: Any = {"factor": float(scale), "mask": mask, **options}
     if len(nodes.shape(node)) == 3:
-        if mask is not None and len(_sizes(mask)) == 3:
+        if mask is not None and len(nodes.sizes(mask)) == 3:
             fields["mask"] = steps.add_helper(node, aten.unsqueeze.default, mask, 1)
         step = steps.add_step(node, "attention", operands, heads=[1, 1, 1], **fields)
         step.meta["label"] = "attention"
@@ -54,13 +54,11 @@ def _attention(node: fx.Node, operands: list[Any], scale: float, mask: Any, **op
     return steps.add_helper(node, aten.transpose.int, apart, 1, 2, sizes=nodes.shape(node))
 
 
-def _sizes(value: Any) -> Any:
-    return value.shape if isinstance(value, Tensor) else nodes.shape(value)
-
-
 def _is_mask(value: Any) -> bool:
     return (
-        bool(_sizes(value)) and nodes.has_sure_rank(value) and getattr(value, "layout", torch.strided) == torch.strided
+        bool(nodes.sizes(value))
+        and nodes.has_sure_rank(value)
+        and getattr(value, "layout", torch.strided) == torch.strided
     )
 
 
@@ -70,7 +68,7 @@ def _operator(node: fx.Node) -> fx.Node:
     steps.require_float(*operands)
     require(values["dropout_p"] == 0, "it has dropout")
     require(not nodes.among([scale, values["is_causal"]]), "its scale depends on a size")
-    depth = _sizes(operands[0])[-1]
+    depth = nodes.sizes(operands[0])[-1]
     is_3d_grouped = values["enable_gqa"] and len(nodes.shape(node)) == 3
     if (
         not _fits(*operands)
@@ -126,7 +124,7 @@ def _added_terms(like: fx.Node, path: list[fx.Node], query: fx.Node, transposed_
     """What the path's additions and reshapes would make of scores of zero."""
     total = path[0].kwargs["other"]
     if not steps.is_float(total):
-        total = steps.add_helper(like, aten.to.dtype, total, torch.float32, sizes=_sizes(total))
+        total = steps.add_helper(like, aten.to.dtype, total, torch.float32, sizes=nodes.sizes(total))
     if len(path) > 1:
         rank = len(nodes.shape(query))
         sizes = [

@@ -66,17 +66,26 @@ def _prelu(node: fx.Node) -> fx.Node:
     return _joined_or_alone(node, source, is_open(source, node, kinds, "gate"), slopes=slopes)
 
 
-def _batch_norm(node: fx.Node) -> fx.Node:
+def batch_norm_fields(node: fx.Node) -> dict[str, Any]:
     values: Any = node.kwargs
-    source, statistics = values["input"], [values["running_mean"], values["running_var"]]
+    statistics = [values["running_mean"], values["running_var"]]
     require(not values["training"], "it takes its statistics from the batch")
     steps.require_constant(*statistics, values["weight"], values["bias"])
+    return {
+        "statistics": statistics,
+        "scale": values["weight"],
+        "shift": values["bias"],
+        "epsilon": float(values["eps"]),
+    }
+
+
+def _batch_norm(node: fx.Node) -> fx.Node:
+    source, fields = nodes.first_input(node), batch_norm_fields(node)
     if views.is_signal(source):
         return views.on_image(node, _batch_norm)
     require(steps.channel_dim(source) == 1, NO_NEIGHBOUR)
     joins = is_open(source, node, ("conv", "transposed_conv", "pass"), "residual", "scale", "statistics", "gate")
-    terms = {"scale": values["weight"], "shift": values["bias"], "epsilon": float(values["eps"])}
-    return _joined_or_alone(node, source, joins, statistics=statistics, **terms)
+    return _joined_or_alone(node, source, joins, **fields)
 
 
 def _quick_gelu(node: fx.Node) -> fx.Node | None:
@@ -89,6 +98,28 @@ def _quick_gelu(node: fx.Node) -> fx.Node | None:
             if is_alone and steps.is_float(x) and math.isfinite(factor):
                 return steps.add_step(node, "pass", [x], activation=["quick_gelu", factor, 0.0])
     return None
+
+
+def _operand(node: Any, target: Any, number: float) -> Any:
+    """The x in `x * number`, or in such a sum or power, if nothing else reads the result."""
+    if not nodes.calls(node, target) or len(node.users) > 1 or node.kwargs.get("alpha", 1) != 1:
+        return None
+    x, given = list(node.kwargs.values())[:2]
+    return x if type(given) in (int, float) and math.isclose(given, number, rel_tol=1e-7) else None
+
+
+def _tanh_gelu(node: fx.Node) -> fx.Node | None:
+    """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))"""
+    half, gate = node.kwargs.values()
+    x, tanh = _operand(half, MUL, 0.5), _operand(gate, ADD, 1)
+    is_tanh = nodes.calls(tanh, aten.tanh.default)
+    total = _operand(nodes.first_input(tanh), MUL, math.sqrt(2 / math.pi)) if is_tanh else None
+    if not nodes.calls(total, ADD) or not steps.is_float(x) or total.kwargs["alpha"] != 1:
+        return None
+    cubed = _operand(_operand(total.kwargs["other"], MUL, 0.044715), aten.pow.Tensor_Scalar, 3)
+    if total.kwargs["self"] is not x or cubed is not x:
+        return None
+    return steps.add_step(node, "pass", [x], activation=["gelu_tanh", 0.0, 0.0])
 
 
 def _lone_activation(source: Any, node: fx.Node) -> tuple[Any, Any]:
@@ -140,7 +171,7 @@ def _below_views(rule: nodes.Rule) -> nodes.Rule:
     return apply
 
 
-PATTERNS: dict[Any, nodes.Rule] = {MUL: _quick_gelu}
+PATTERNS: dict[Any, nodes.Rule] = {MUL: lambda node: _quick_gelu(node) or _tanh_gelu(node)}
 RULES: dict[Any, nodes.Rule] = {
     **dict.fromkeys([*ACTIVATIONS, *MORE_ACTIVATIONS], _below_views(_activation)),
     **dict.fromkeys(BINARY, _below_views(_arithmetic)),

@@ -11,7 +11,19 @@ import torch
 from torch import fx
 
 from torch_ext._library import ops
-from torch_ext._passes import attention, epilogues, gathers, heads, nodes, norms, recurrent, resize, views, volumes
+from torch_ext._passes import (
+    attention,
+    epilogues,
+    gathers,
+    heads,
+    matmuls,
+    nodes,
+    norms,
+    recurrent,
+    resize,
+    views,
+    volumes,
+)
 from torch_ext._passes.steps import add_step, channel_dim, is_float
 
 aten = torch.ops.aten
@@ -130,6 +142,7 @@ def _as_zeros(node: fx.Node) -> fx.Node | None:
 
 
 RULES: list[dict[Any, nodes.Rule]] = [
+    matmuls.RULES,
     {aten.reshape.default: _shuffle, aten.new_zeros.default: _as_zeros},
     {aten.reshape.default: _as_flatten, operator.getitem: _as_slice, ops.avg_pool2d.default: _pool_first},
     # Patterns of several nodes, before those are taken one by one.

@@ -46,9 +46,15 @@ def _lower_product(node: fx.Node) -> fx.Node:
     nodes.require_sure_rank(a, b)
     require(len(nodes.shape(a)) == len(nodes.shape(b)) >= 3, "it is no product of two batches")
     require(nodes.shape(a)[:-2] == nodes.shape(b)[:-2], "its batch is broadcast")
-    if len(nodes.shape(a)) == 3:
+    return lower_batched_product(node)
+
+
+def lower_batched_product(node: fx.Node) -> fx.Node:
+    """Of two operands with the same batch dimensions, one or more."""
+    a, b = node.kwargs.values()
+    if len(nodes.shape(node)) == 3:
         return nodes.add(node, ops.bmm.default, a, b)
-    batch = [nodes.add(node, aten.sym_size.int, a, dim) for dim in range(len(nodes.shape(a)) - 2)]
+    batch = [nodes.add(node, aten.sym_size.int, a, dim) for dim in range(len(nodes.shape(node)) - 2)]
     flat = [nodes.add(node, aten.flatten.using_ints, operand, 0, -3, sizes=()) for operand in (a, b)]
     return nodes.add(node, aten.unflatten.int, nodes.add(node, ops.bmm.default, *flat, sizes=()), 0, batch)
 

@@ -186,6 +186,11 @@ def shape(node: Any) -> tuple[Any, ...]:
     return node.meta.get("shape", ()) if isinstance(node, fx.Node) else ()
 
 
+def sizes(value: Any) -> tuple[Any, ...]:
+    """Of a node or a constant."""
+    return tuple(value.shape) if isinstance(value, Tensor) else shape(value)
+
+
 def is_fixed(size: Any) -> bool:
     return not getattr(size, "free_symbols", None)
 

@@ -29,13 +29,13 @@ def engine_step(**fields: Any) -> Tensor:
     return ops.run_program.default("\n".join(text), inputs, list(weights) or None)[0]
 
 
-def spelt(step: Step, values: dict[Any, int], weights: dict[Tensor, int]) -> str:
-    """One line of a program. Its weights join `weights`."""
+def spelt(step: Step, values: dict[Any, int], weights: dict[Any, int]) -> str:
+    """One line of a program. Its weights join `weights`; a node among them is a view of a constant."""
 
     def number(field: str, item: Any) -> str:
         if field in VALUES:
             return str(values[item])
-        if isinstance(item, Tensor):
+        if isinstance(item, Tensor | fx.Node):
             return str(weights.setdefault(item, len(weights)))
         return str(int(item) if isinstance(item, bool) else item)
 

@@ -62,4 +62,5 @@ def multiplies_for_each_sample(graph: fx.Graph) -> bool:
             varying.add(node)
         elif not sized.isdisjoint(sources):
             sized.add(node)
-    return any(node.meta.get("multiply_adds") for node in sized)
+    # Version 2 did not count an einsum here, and the keys of its state_dicts depend on the answer.
+    return any(node.meta.get("multiply_adds") and nodes.label(node) != "einsum" for node in sized if nodes.packet(node))

@@ -25,6 +25,7 @@ native.force_target("")
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
 CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+IS_OLD_TORCH = torch.__version__ < "2.14"  # docs/guarantees.md lists what it cannot do
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this release of torch has no TorchScript")
 

@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from networks import Lambda, assert_same_behaviour, on_our_kernels, operators_run
-from support import assert_near, scripted
+from support import IS_OLD_TORCH, assert_near, scripted
 from torch import nn
 
 from torch_ext import optimize, report
 
+GENERATOR = random.Random()
 X, IMAGE = torch.randn(4, 16), torch.randn(2, 3, 6, 6)
 pytestmark = pytest.mark.filterwarnings("ignore:torch_ext")
 
@@ -247,7 +248,7 @@ NOISES = {
     "faint NumPy": lambda self, x: self.a(x) + 1e-3 * float(np.random.rand()),
     "Python": lambda self, x: self.a(x) + random.random(),
     "a sample": lambda self, x: self.a(x) + random.sample(range(99), 2)[0],
-    "a generator of its own": lambda self, x: self.a(x) + random.Random(random.randrange(99)).random(),
+    "a generator of its own": lambda self, x: self.a(x) + GENERATOR.random(),
     "a rare branch": lambda self, x: self.a(x) * (2 if random.random() < 0.14 else 1),
     "a custom operator": lambda self, x: self.a(x) * noisy(self.a.bias)[:4],
     "its own seed": seeds_itself,
@@ -265,7 +266,7 @@ def test_random_numbers_are_those_of_an_eager_call(form, noise):
     model = Lambda(NOISES[noise], a=Convolution(3, 8, 3))
     fast, results = FORMS[form](model, IMAGE), []
     for runner in (fast, model):
-        for seed in (torch.manual_seed, np.random.seed, random.seed):
+        for seed in (torch.manual_seed, np.random.seed, random.seed, GENERATOR.seed):
             seed(1)
         with on_our_kernels(runner is fast):
             results.append(torch.stack([runner(IMAGE) for _ in range(3)]))
@@ -384,7 +385,10 @@ def test_a_padded_encoder_gives_the_eager_values_at_padded_positions(form, optio
     masks = [right, torch.zeros_like(right), right.flip(1)]
     fast = FORMS[form](model, x, masks[example])
     for mask in masks:
-        assert_same_behaviour(fast, model, x, mask)
+        if IS_OLD_TORCH and form != "copy":  # Dynamo cannot trace the check of the mask
+            assert_near(fast(x, mask), model(x, mask), 1e-5)
+        else:
+            assert_same_behaviour(fast, model, x, mask)
 
 
 @pytest.mark.parametrize("form", ["in place", "copy"])

@@ -20,7 +20,7 @@ import torch
 import torch.export._trace as export_internals
 from torch._dynamo.convert_frame import compile_lock  # `torch.compile` takes its turn by it too
 from torch._dynamo.variables import user_defined
-from torch.fx._symbolic_trace import _Patcher
+from torch.fx._symbolic_trace import _Patcher, is_fx_symbolic_tracing
 
 LONGEST_WAIT_TO_FORK = 30  # seconds; the capture may itself be waiting for the thread that forks
 
@@ -32,6 +32,14 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+_is_capturing = threading.Event()
+
+
+def is_traced() -> bool:
+    """True if a tracer runs this thread's code. Older releases of FX have one flag for all threads."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return is_fx_symbolic_tracing() and (_this_thread.captures or not _is_capturing.is_set())
 
 
 def _before_fork() -> None:
@@ -122,6 +130,8 @@ def our_turn() -> Iterator[None]:
             stack.enter_context(compile_lock)
             stack.callback(setattr, _this_thread, "captures", False)
             _this_thread.captures = True
+            stack.callback(_is_capturing.clear)
+            _is_capturing.set()
             for patch in (
                 _replaced_here(_Patcher, "patch_method", _patch_method),
                 _replaced_here(torch.compiler, "_compile_session_context", contextlib.nullcontext),

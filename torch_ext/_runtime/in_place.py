@@ -18,14 +18,13 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import TorchDynamoException
 from torch.autograd import forward_ad
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as all_modules
 from torch.nn.utils.parametrize import ParametrizationList
 
 from torch_ext._capture import work
 from torch_ext._capture.copying import ACCELERATOR, SLOT, is_lazy, user_hooks
 from torch_ext._capture.errors import NotCapturable, first_line
-from torch_ext._capture.process import our_turn
+from torch_ext._capture.process import is_traced, our_turn
 from torch_ext._capture.progress import showing_progress
 from torch_ext._passes.precision import Precision
 from torch_ext._runtime.captures import MISSED, Captures, GraphRaised
@@ -105,8 +104,7 @@ class Accelerator:
         module = caller.f_locals["self"] if caller.f_code.co_name == "_wrapped_call_impl" else self.module()
         if module is not self.module():
             return attach(module, self.name, self.ledger.for_a_copy())(*args, **kwargs)
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_symbolic_tracing()
-        if is_traced or _this_thread.runs_eagerly:
+        if is_traced() or _this_thread.runs_eagerly:
             return module._call_impl(*args, **kwargs)
         if cause := TRAINING if module.training else _obstacle_in_process():
             return self._in_python(cause, args, kwargs)

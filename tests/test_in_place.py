@@ -1,5 +1,6 @@
 """`optimize(model, inplace=True)`: the model stays what it was, and only gets faster."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -319,3 +320,28 @@ def test_an_argument_that_is_reshaped_in_place_stays_so(reshape):
         assert_near(model(ours), plain(theirs))
         assert ours.stride() == theirs.stride()
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.RNN, nn.LSTM])
+@pytest.mark.parametrize("options", [{"batch_first": True}, {"num_layers": 2, "bidirectional": True}])
+def test_a_recurrent_layer_takes_any_length_after_two_captures(kind, options):
+    width = 32 if options.get("bidirectional") else 16
+    model = Lambda(lambda m, x: (m.head((y := m.rnn(x))[0]), y), rnn=kind(8, 16, **options), head=nn.Linear(width, 4))
+    fast = optimize(copy.deepcopy(model), inplace=True)
+    for length in (5, 8, 11, 60):
+        x = torch.randn(2, length, 8)
+        assert_same_behaviour(fast, model, x if options.get("batch_first") else x.transpose(0, 1).contiguous())
+    assert len(fast._torch_ext.ledger.graphs) == 2 and "stays in Python" not in report(fast)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_only_autocast_that_is_on_leaves_a_layer_to_pytorch(enabled):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=enabled):
+            return (y := self.a(x)) @ y.mT
+
+    model, x = Lambda(forward, a=nn.Linear(8, 8)), torch.randn(2, 8, 8)
+    fast = optimize(copy.deepcopy(model), inplace=True)
+    with pytest.warns(UserWarning, match="autocast") if enabled else contextlib.nullcontext():
+        assert_same_behaviour(fast, model, x, ours=not enabled)
+    assert report(fast).startswith("0%" if enabled else "100%")

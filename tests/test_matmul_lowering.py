@@ -71,6 +71,30 @@ def test_a_product_is_ours(form, product):
     assert report(fast).startswith("100%")
 
 
+def writes_afterwards(m, y):
+    before = flattened(m, y), torch.einsum("btd,bsd->sbt", y, y)
+    y[:, 0].mul_(2)
+    return *before, (y @ m.w).add_(1)[0], y
+
+
+@each_form
+def test_a_later_write_to_an_operand_leaves_the_product_alone(form):
+    model = around(writes_afterwards)
+    assert_same_behaviour(FORMS[form](model), model, OTHER)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64])
+def test_a_product_of_inputs_takes_another_dtype(dtype):
+    model = Lambda(lambda self, x: (torch.einsum("btd,bsd->bts", x, x), x[0] @ x[1].T))
+    assert_same_behaviour(optimize(model, (X,)), model, (X * 4).to(dtype), ours=False)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 16), (2, 0, 16), (1, 1, 16)])
+def test_a_linear_layer_takes_no_rows_and_one(shape):
+    model, x = around(lambda m, y: heads(y) @ m.w[:4] + m.b), torch.randn(shape)
+    assert_near(optimize(model, (X,))(x), model(x), 1e-5)
+
+
 def tanh_gelu(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
@@ -20,9 +21,10 @@ from torch_ext._capture.errors import Mistraced, NotCapturable, TooMuchArithmeti
 from torch_ext._capture.fast_paths import SPELT_OUT
 from torch_ext._capture.graphs import plain_graph, without_identities
 from torch_ext._capture.padded_encoders import zero_padding_in_graph
-from torch_ext._capture.process import for_inference, our_turn, quietly
+from torch_ext._capture.process import for_inference, our_turn, quietly, replaced_here
 from torch_ext._capture.seeding import evaluate_seeded
 from torch_ext._capture.sizes import terms
+from torch_ext._capture.stand_ins import STAND_INS
 from torch_ext._capture.substitute import always_contiguous
 from torch_ext._passes import aliases, nodes
 from torch_ext._passes.writes import IN_PLACE_VIEWS
@@ -31,6 +33,8 @@ aten = torch.ops.aten
 LONGEST_QUESTION = 300  # terms
 # Dynamo's record of an argument would show its shape after the change.
 RESHAPES_IN_PLACE = (*(each.__name__ for each in IN_PLACE_VIEWS), "resize_", "resize_as_", "set_", "as_strided_")
+UNROLLED = (torch.gru, torch.rnn_tanh, torch.rnn_relu)  # over time, on fake tensors, which fixes the length
+AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
 
 @dataclass
@@ -56,7 +60,9 @@ def _layer_of(prefix: str, node: fx.Node) -> str:
     """Dynamo spells a path as code, such as L['self']._modules['layer1'].conv."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     path = re.sub(r"\._compiled_call_impl\.module\(\)", "", paths[-1]) if paths else ""
-    words = [word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "getattr", "L", "self")]
+    words = [
+        word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "__dict__", "getattr", "L", "self")
+    ]
     return ".".join(filter(None, [prefix, *words]))
 
 
@@ -92,6 +98,27 @@ def arithmetic_bounded() -> Iterator[None]:
         raise
 
 
+def _without_unrolling(target: Any, args: Any, kwargs: Any) -> Any:
+    """None for any other call. A stand-in's result cannot say whether it needs a gradient."""
+    is_unrolled = any(target is each for each in UNROLLED) and not kwargs and not torch.is_grad_enabled()
+    return STAND_INS[target](*args) if is_unrolled else None
+
+
+def recurrences_kept_whole() -> Any:
+    """While Dynamo traces in our turn."""
+    run_node = dynamo_utils.run_node
+
+    def run(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        return _without_unrolling(node.target, args, kwargs) or run_node(tracer, node, args, kwargs, module)
+
+    return replaced_here(dynamo_utils, "run_node", run)
+
+
+def _turns_autocast_on(node: fx.Node) -> bool:
+    """The arguments are a device, a dtype and `enabled`."""
+    return node.target is torch.amp._enter_autocast and node.args[2:3] != (False,)
+
+
 def _is_weight(node: fx.Node, example: Any, arguments: tuple[str, ...], assigned: set[str]) -> bool:
     """A buffer that the Python assigns to is state, and a parameter among the caller's arguments is an input."""
     source = getattr(node.meta.get("grapharg"), "source", None)
@@ -122,7 +149,10 @@ def _mode_of(module: fx.GraphModule) -> Any:
 
 class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return (target if kwargs else SPELT_OUT.get(target, target))(*args, **kwargs)
+        if any(target is each for each in AUTOCAST):  # it is off, and stays so
+            return None
+        function = target if kwargs else SPELT_OUT.get(target, target)
+        return _without_unrolling(target, args, kwargs) or function(*args, **kwargs)
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target == "contiguous":  # a fake may be contiguous where the real tensor is not
@@ -179,7 +209,7 @@ def trace(
     if torch.nn.TransformerEncoder.forward.__code__ in frame.codes:
         zero_padding_in_graph(module, examples, frame.objects.values())
     placeholders = module.graph.find_nodes(op="placeholder")
-    if torch.is_autocast_enabled("cpu") or any("autocast" in str(node.target) for node in module.graph.nodes):
+    if torch.is_autocast_enabled("cpu") or any(map(_turns_autocast_on, module.graph.nodes)):
         raise NotCapturable("it runs under autocast")
     if any(isinstance(x, Tensor) and (type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu) for x in examples):
         raise NotCapturable("it takes a tensor of a subclass, or on another device")

@@ -70,7 +70,7 @@ def _by_thread(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable
     return lambda *args, **kwargs: (ours if _this_thread.captures else theirs)(*args, **kwargs)
 
 
-def _replaced_here(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+def replaced_here(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
     """Not every release of torch has every name."""
     if not hasattr(owner, name):
         return contextlib.nullcontext()
@@ -106,7 +106,7 @@ def _export_builtins() -> Iterator[None]:
         replacements = [getattr(*place) for place in places]
     with contextlib.ExitStack() as stack:
         for place, replacement in zip(places, replacements, strict=True):
-            stack.enter_context(_replaced_here(*place, replacement))
+            stack.enter_context(replaced_here(*place, replacement))
         yield
 
 
@@ -133,11 +133,11 @@ def our_turn() -> Iterator[None]:
             stack.callback(_is_capturing.clear)
             _is_capturing.set()
             for patch in (
-                _replaced_here(_Patcher, "patch_method", _patch_method),
-                _replaced_here(torch.compiler, "_compile_session_context", contextlib.nullcontext),
-                _replaced_here(export_internals, "_compiling_state_context", _export_flags),
-                _replaced_here(export_internals, "_override_builtin_ops", _export_builtins),
-                _replaced_here(export_internals, "_ignore_backend_decomps", contextlib.nullcontext),  # oneDNN stays on
+                replaced_here(_Patcher, "patch_method", _patch_method),
+                replaced_here(torch.compiler, "_compile_session_context", contextlib.nullcontext),
+                replaced_here(export_internals, "_compiling_state_context", _export_flags),
+                replaced_here(export_internals, "_override_builtin_ops", _export_builtins),
+                replaced_here(export_internals, "_ignore_backend_decomps", contextlib.nullcontext),  # oneDNN stays on
             ):
                 stack.enter_context(patch)
         yield
@@ -147,9 +147,9 @@ def our_turn() -> Iterator[None]:
 def generators_not_rewound() -> Iterator[None]:
     """Dynamo puts them back as they were before it compiled, so other threads would draw their numbers again."""
     with (
-        _replaced_here(torch.random, "set_rng_state", lambda _: None),
-        _replaced_here(random, "setstate", lambda _: None),
-        _replaced_here(user_defined, "call_random_fn", _draw_an_example),
+        replaced_here(torch.random, "set_rng_state", lambda _: None),
+        replaced_here(random, "setstate", lambda _: None),
+        replaced_here(user_defined, "call_random_fn", _draw_an_example),
     ):
         yield
 

@@ -113,13 +113,15 @@ def _tanh_gelu(node: fx.Node) -> fx.Node | None:
     half, gate = node.kwargs.values()
     x, tanh = _operand(half, MUL, 0.5), _operand(gate, ADD, 1)
     is_tanh = nodes.calls(tanh, aten.tanh.default)
-    total = _operand(nodes.first_input(tanh), MUL, math.sqrt(2 / math.pi)) if is_tanh else None
+    total: Any = _operand(nodes.first_input(tanh), MUL, math.sqrt(2 / math.pi)) if is_tanh else None
     if not nodes.calls(total, ADD) or not steps.is_float(x) or total.kwargs["alpha"] != 1:
         return None
     cubed = _operand(_operand(total.kwargs["other"], MUL, 0.044715), aten.pow.Tensor_Scalar, 3)
     if total.kwargs["self"] is not x or cubed is not x:
         return None
-    return steps.add_step(node, "pass", [x], activation=["gelu_tanh", 0.0, 0.0])
+    step = steps.add_step(node, "pass", [x], activation=["gelu_tanh", 0.0, 0.0])
+    step.meta["label"] = "gelu"
+    return step
 
 
 def _lone_activation(source: Any, node: fx.Node) -> tuple[Any, Any]:

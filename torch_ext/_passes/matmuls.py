@@ -153,7 +153,7 @@ def _einsum(node: fx.Node) -> fx.Node:
 
 
 def _as_bias(node: fx.Node) -> fx.Node | None:
-    layer, term, alpha = node.kwargs.values()
+    layer, term, alpha = nodes.arguments(node).values()
     is_open = nodes.calls(layer, steps.engine_step) and epilogues.is_open(layer, node, ["linear"], "bias", "residual")
     return steps.extended(layer, node, bias=term) if is_open and alpha == 1 and _is_bias(term, layer) else None
 

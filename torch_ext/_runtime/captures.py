@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 
-from torch_ext._capture.dynamo import arithmetic_bounded, described, trace
+from torch_ext._capture.dynamo import arithmetic_bounded, described, recurrences_kept_whole, trace
 from torch_ext._capture.dynamo_frame import TracedFrame
 from torch_ext._capture.errors import TooMuchArithmetic
 from torch_ext._capture.process import generators_not_rewound, quietly
@@ -79,6 +79,7 @@ class Captures:
         with (
             quietly(),
             generators_not_rewound(),
+            recurrences_kept_whole(),
             config.patch({name: value for name, value in settings.items() if hasattr(config, name)}),
             torch._dynamo.error_on_graph_break(True),
         ):

@@ -286,3 +286,17 @@ def test_restore_frees_what_was_made(maker):
 def test_exit_is_quiet_when_a_copy_outlives_torch():
     code = "import torch, torch_ext\ntorch.kept = torch_ext.optimize(torch.nn.Linear(8, 8).eval(), (torch.ones(1, 8),))"
     assert "Exception ignored" not in run_python(code).stderr
+
+
+@pytest.mark.skipif(IS_OLD_TORCH, reason="Dynamo keeps weak references to the parameters")
+def test_a_failed_capture_keeps_none_of_its_callers_tensors():
+    def step():
+        outputs = model(torch.ones(2, 16))
+        return weakref.ref(outputs)
+
+    model = torch_ext.optimize(Lambda(lambda m, x: m.a(x) if x.sum() > 0 else x, a=nn.Linear(16, 16)), inplace=True)
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()

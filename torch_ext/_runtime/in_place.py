@@ -154,8 +154,11 @@ class Accelerator:
                 result, cause = self.captures.capture_and_run(module, args, kwargs), "Dynamo skips it"
         except TorchDynamoException as error:
             result, cause = MISSED, _cause_of(error)
-        if any(each.grad_fn is not None for each in tensors_in((args, kwargs))):
-            gc.collect()  # Dynamo's garbage holds the inputs, whose history would stop `swap_tensors` on a weight
+        # Dynamo's garbage holds the inputs, and after a failure the caller's frames. A tensor with a history among
+        # those would stop `swap_tensors` on a weight.
+        has_history = any(each.grad_fn is not None for each in tensors_in((args, kwargs)))
+        if has_history or (result is MISSED and torch.is_grad_enabled()):
+            gc.collect()
         for graph in self.ledger.graphs[known:]:
             if graph.work.theirs and not graph.work.ours:
                 (_, cause), _ = graph.work.costs.most_common(1)[0]

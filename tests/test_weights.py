@@ -290,6 +290,7 @@ def test_exit_is_quiet_when_a_copy_outlives_torch():
 
 @pytest.mark.skipif(IS_OLD_TORCH, reason="Dynamo keeps weak references to the parameters")
 def test_a_failed_capture_keeps_none_of_its_callers_tensors():
+    @torch.enable_grad()
     def step():
         outputs = model(torch.ones(2, 16))
         return weakref.ref(outputs)

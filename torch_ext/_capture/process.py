@@ -132,14 +132,16 @@ def our_turn() -> Iterator[None]:
             _this_thread.captures = True
             stack.callback(_is_capturing.clear)
             _is_capturing.set()
-            for patch in (
-                replaced_here(_Patcher, "patch_method", _patch_method),
-                replaced_here(torch.compiler, "_compile_session_context", contextlib.nullcontext),
-                replaced_here(export_internals, "_compiling_state_context", _export_flags),
-                replaced_here(export_internals, "_override_builtin_ops", _export_builtins),
-                replaced_here(export_internals, "_ignore_backend_decomps", contextlib.nullcontext),  # oneDNN stays on
-            ):
-                stack.enter_context(patch)
+            patches: list[Any] = [
+                (_Patcher, "patch_method", _patch_method),
+                (export_internals, "_override_builtin_ops", _export_builtins),
+                (export_internals, "_ignore_backend_decomps", contextlib.nullcontext),  # oneDNN stays on
+            ]
+            if hasattr(torch.compiler, "_is_compiling_flag"):  # later releases keep one for each thread
+                patches.append((torch.compiler, "_compile_session_context", contextlib.nullcontext))
+                patches.append((export_internals, "_compiling_state_context", _export_flags))
+            for patch in patches:
+                stack.enter_context(replaced_here(*patch))
         yield
 
 

@@ -26,7 +26,8 @@ def test_convolutional_network_runs_on_our_kernels_at_other_sizes(name):
     model = models.build(name, 128)
     fast = optimize(model, (torch.randn(1, 3, 128, 128),))
     x = torch.randn(2, 3, 96, 144) if name == "unet" else torch.randn(2, 3, 101, 150)
-    assert_same_behaviour(fast, model, x)
+    # With random weights, PyTorch's own result for these two is 1e-5 from the one in float64.
+    assert_same_behaviour(fast, model, x, tolerance=4e-5 if name in ("googlenet", "inception_v3") else 1e-5)
     assert not ATEN_KERNELS & set(operators_run(fast, x))
 
 

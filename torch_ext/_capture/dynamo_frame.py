@@ -50,6 +50,17 @@ class TracedFrame:
         for guard in list(filter(is_needless, self._guards)):
             self._guards.discard(guard)
 
+    def drop_guards_of_unread_tables(self) -> None:
+        """Dynamo checks that a module's `_parameters` is a dict, even where it reads nothing in it."""
+        read = {guard.name.rpartition("[")[0] for guard in self._guards}
+        self.drop_guards(
+            lambda guard: (
+                guard.name.endswith("._parameters")
+                and guard.name not in read
+                and guard.create_fn_name() == "TYPE_MATCH"
+            )
+        )
+
     def guard_types_alone(self, sources: set[Any]) -> None:
         self.drop_guards(lambda guard: guard.originating_source in sources and guard.create_fn_name() == "TENSOR_MATCH")
         for source in sources:

@@ -111,6 +111,7 @@ class Captures:
             fixed = set(traced.weights) - set(traced.buffers)
             frame.guard_types_alone({placeholders[index].meta["grapharg"].source for index in fixed})
         frame.drop_guards(lambda guard: guard.name.endswith(tuple(implied)))
+        frame.drop_guards_of_unread_tables()
 
         def run(*values: Any) -> Any:
             record.calls += 1

@@ -21,3 +21,14 @@ def clean_settings():
 def target(request):
     native.force_target(request.param)
     return request.param
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()

@@ -29,12 +29,6 @@ ROUNDED = [name for name in native.algorithms() if name not in ("depthwise", "pl
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture
-def no_grad():
-    with torch.no_grad():
-        yield
-
-
 def error(actual, expected):
     return float((actual.double() - expected).norm() / expected.double().norm())
 

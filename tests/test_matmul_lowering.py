@@ -17,12 +17,7 @@ THEIRS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::einsum
 X, OTHER = torch.randn(2, 5, 16), torch.randn(3, 7, 16)
 FORMS = {"copy": lambda model: optimize(model, (X,)), "in place": lambda m: optimize(copy.deepcopy(m), inplace=True)}
 each_form = pytest.mark.parametrize("form", FORMS)
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def around(function, **modules):

@@ -22,14 +22,7 @@ from torch_ext import optimize, report
 
 GENERATOR = random.Random()
 X, IMAGE = torch.randn(4, 16), torch.randn(2, 3, 6, 6)
-pytestmark = pytest.mark.filterwarnings("ignore:torch_ext")
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.filterwarnings("ignore:torch_ext"), pytest.mark.usefixtures("fresh_dynamo", "no_grad")]
 
 
 FORMS = {

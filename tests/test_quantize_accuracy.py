@@ -17,11 +17,7 @@ import torch_ext
 from benchmarks import pretrained
 from torch_ext._library import native
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def quantize(*args, **kwargs):

@@ -16,13 +16,7 @@ from torch import nn
 import torch_ext
 
 both_forms = pytest.mark.parametrize("inplace", [False, True])
-pytestmark = pytest.mark.filterwarnings("ignore:quantize")
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.filterwarnings("ignore:quantize"), pytest.mark.usefixtures("no_grad")]
 
 
 def quantized(model, batches, **options):

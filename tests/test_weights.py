@@ -22,14 +22,7 @@ from torch_ext._runtime import compiled, weights
 
 X = torch.randn(2, 16, 7, 7)
 SETTLED = 0.3  # seconds after a write, when its barrier may be armed again
-pytestmark = pytest.mark.filterwarnings("error:torch_ext")
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.filterwarnings("error:torch_ext"), pytest.mark.usefixtures("fresh_dynamo", "no_grad")]
 
 
 @pytest.fixture

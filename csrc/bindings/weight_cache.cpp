@@ -60,8 +60,8 @@ std::shared_ptr<PackedWeights> packings_of(const Tensor& weight, std::string_vie
 
   const CacheLock<Cache> lock;
   auto& entries = cache().entries;
-  cache().sweep_if_due(entries.contains(key) ? 0 : weight.numel());
-  auto entry = entries.find(key);
+  auto entry = entries.find(key);  // its weight is alive, so the sweep leaves it
+  cache().sweep_if_due(entry == entries.end() ? weight.numel() : 0);
   if (entry == entries.end()) entry = entries.emplace(key, Entry{WeakStorage(weight.storage()), {}}).first;
   std::vector<Use>& uses = entry->second.uses;
   for (Use& known : uses) {

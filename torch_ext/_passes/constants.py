@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from torch_ext._passes import aliases, nodes
@@ -11,10 +10,8 @@ from torch_ext._passes import aliases, nodes
 def _is_foldable(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     if node.op != "call_function":
         return node.op == "get_attr"
-    varies = (
-        node.meta.get("pinned") or node.meta.get("varies") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
-    )
-    return not varies and all(source in values for source in node.all_input_nodes)
+    must_run = node.meta.get("pinned") or nodes.varies(node)
+    return not must_run and all(source in values for source in node.all_input_nodes)
 
 
 def fold_constants(graph: fx.Graph) -> None:

@@ -103,11 +103,7 @@ def _replay_for_outputs(bases: list[fx.Node], outputs: list[fx.Node]) -> None:
 
 def _variables(graph: fx.Graph, written: list[list[fx.Node]]) -> set[fx.Node]:
     """The nodes that cannot be computed ahead of the calls."""
-    found = {
-        node
-        for node in graph.nodes
-        if node.op == "placeholder" or node.meta.get("varies") or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
-    }
+    found = {node for node in graph.nodes if node.op == "placeholder" or nodes.varies(node)}
     found.update(node for group in written if sum(map(_is_returned, group)) > 1 for node in group)
     while True:
         count = len(found)

@@ -80,6 +80,11 @@ def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
 
 
+def varies(node: fx.Node) -> bool:
+    """True if constant arguments do not make its result a constant."""
+    return node.meta.get("varies", False) or has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
 def draws(node: fx.Node) -> bool:
     """Attention and recurrent layers draw random numbers only for dropout."""
     has_dropout = node.kwargs.get("dropout_p", node.kwargs.get("train", True))

@@ -208,6 +208,10 @@ def _is_borrowed(module: nn.Module) -> bool:
     return accelerator is not None and accelerator.module() is not module
 
 
+def _own_accelerator(module: nn.Module) -> Accelerator | None:
+    return None if _is_borrowed(module) else vars(module).get(ACCELERATOR)
+
+
 def _is_compiled_by_user(module: nn.Module) -> bool:
     return isinstance(module, OptimizedModule) or not isinstance(vars(module).get(SLOT), Accelerator | None)
 
@@ -226,7 +230,7 @@ def adopt(module: nn.Module, name: str, ledger: Ledger) -> bool:
 def accelerate(model: nn.Module, precision: Precision) -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
-    own = None if _is_borrowed(model) else vars(model).get(ACCELERATOR)
+    own = _own_accelerator(model)
     if own is None or own.name or not isinstance(precision, str) or own.ledger.precision != precision:
         adopt(model, "", Ledger(precision))
 
@@ -245,7 +249,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
 
 
 def release(model: nn.Module) -> None:
-    own = None if _is_borrowed(model) else vars(model).get(ACCELERATOR)
+    own = _own_accelerator(model)
     strays = list(own.ledger.modules) if own is not None and not own.name else []
     for module in (*model.modules(), *strays):
         if (accelerator := vars(module).pop(ACCELERATOR, None)) is None:

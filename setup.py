@@ -17,7 +17,7 @@ import torch
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, include_paths, library_paths
 
-AVX2 = "-mavx2 -mfma"
+AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mbmi2 -mprfchw"
 X86_TARGETS = {
     "sse": "-msse4.2",

@@ -9,6 +9,7 @@ import sys
 
 import cases
 import torch
+from random_glue import check_random_glue
 from random_programs import check_random_program
 from support import TARGETS, ops
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -108,7 +109,7 @@ def sizes(result):
 def program(rng):
     """A fused stage gives the bits of its operators only where the plan picks their algorithms."""
     native.force_algorithm("")
-    check_random_program(rng)
+    rng.choice([check_random_program, check_random_glue])(rng)
 
 
 CASES = [*cases.ALL, program, *[wild_arguments] * 6]

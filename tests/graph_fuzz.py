@@ -17,7 +17,7 @@ from support import HAS_TORCHSCRIPT
 from torch import nn
 
 import torch_ext
-from torch_ext._runtime.modules import function_from
+from torch_ext._runtime.source import function_from
 
 # In a step, {a} and {b} are earlier values, and {c} is the size of {a}'s second dimension.
 LAYERS = [
@@ -97,7 +97,30 @@ BRANCHES = [
     *("{a} + 1 if {b}.flatten()[0] > 0.37 else {a}", "{a} * ({b}.size(0) if type({b}.size(0)) is int else 2)"),
     "{a}; torch._dynamo.graph_break()",
 ]
-KINDS = [(LAYERS, 7), (ARITHMETIC, 5), (VIEWS, 6), (WRITES, 4), (SIZES, 1), (DTYPES, 1.5), (BRANCHES, 0.5)]
+GLUE = [
+    *("torch.where({a} > 0.37, {a}, {b})", "{a}.masked_fill({b} < 0.11, -2)", "{a}.maximum({b})", "{a}.abs().sqrt()"),
+    *("({a} * {a} + 1).rsqrt()", "({a}.abs() + 1).log()", "{a}.tanh().exp()", "{a}.tanh().sin()", "{a}.tanh().cos()"),
+    *("{a} ** 2", "({a}.abs() + 1) ** 0.3", "{a} / ({b}.abs() + 1)", "~({a} > 0.37) & ({b} < 0.11)", "-{a}"),
+    *("{a}.mean(-1, keepdim=True)", "{a}.sum((0, 2))", "{a}.amax((1, -1))", "{a}.min(-1, True)[0]", "{a}.cumsum(-1)"),
+    *("({a} > 0.37).any(1)", "({a} > 0.37).all(-1, True)", "({a} > 0.37).sum(1)", "({a} > 0.37).long().argmax(-1)"),
+    *(
+        "F.normalize({a}, dim=1, eps=0.1)",
+        "{a} * ({a}.pow(2).mean(-1, True) + 0.1).rsqrt()",
+        "{a}.tril()",
+        "{a}.triu(1)",
+    ),
+    *("torch.cat([{a}, {b}], -1)", "torch.cat([{a}, {b}])", "torch.stack([{a}, {b}], 2)", "{a}.roll((1, -2), (0, -1))"),
+    *("{a}.repeat(1, 2, 1, 1)", "{a}.repeat_interleave(2, 1)", "F.pad({a}, (-1, 2), value=1)", "{a}.narrow(1, 1, 1)"),
+    *(
+        "F.embedding(({a} > 0.37).long(), self.row.view(2, 2))",
+        "self.row[({a} > 0.37).long() - 1]",
+        "{a}[:, [1, 0, -1]]",
+    ),
+    *("{a}.gather(-1, ({b} > 0.37).long())", "{a}.index_select(-1, torch.arange({a}.size(-1)) // 2)"),
+    *("torch.full_like({a}, 2) - {b}", "{a}.new_ones({b}.shape) * {b}", "{a} + torch.arange({a}.size(-1)) % 3"),
+    *("{a}.split([1, 3], 1)[1]", "{a}.movedim(1, -1)", "torch.einsum('...c,...d->...cd', {a}, {a})[..., :2]"),
+]
+KINDS = [(LAYERS, 7), (GLUE, 6), (ARITHMETIC, 5), (VIEWS, 6), (WRITES, 4), (SIZES, 1), (DTYPES, 1.5), (BRANCHES, 0.5)]
 
 
 class RandomModel(nn.Module):

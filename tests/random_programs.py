@@ -1,4 +1,4 @@
-"""Random programs for the engine, each with the values that the single operators give."""
+"""Random programs of layers, in format version 2, each with the values that the single operators give."""
 
 import re
 
@@ -21,6 +21,7 @@ class RandomProgram:
                 torch.randn(rng.choice([1, 1, 2]), rng.choice([3, 16, 20]), rng.randint(1, size), rng.randint(1, size)),
             )
         ]
+        self.inputs = self.values[:1]
         steps = [
             self.conv,
             self.block,
@@ -158,6 +159,7 @@ class RandomProgram:
         self.add("int8_transposed_conv", y, inputs=at, ranges=own, weight=w, scale=scale, bias=bias, **window)
 
     def norm(self, at):
+        at = self.conv(at)  # channels-last, since the layout decides the last bit
         x = self.values[at].contiguous(memory_format=torch.channels_last)
         weight, bias, kind = *torch.randn(2, x.size(1)), self.rng.randrange(3)
         if kind == 0 and x.size(1) > 1 and x[0, 0].numel() > 1:
@@ -196,6 +198,9 @@ class RandomProgram:
 
     def text(self, outputs):
         return "\n".join([HEADER, *self.lines, *(f"output inputs={at} planar={planar}" for at, planar in outputs)])
+
+    def whole_text(self):
+        return self.text([(at, 0) for at in range(len(self.values))])
 
 
 def check_random_program(rng):

@@ -219,3 +219,24 @@ class Trained(nn.Module):
 
 
 MODELS |= {"windows": Windows, "volume": Volume, "trained": Trained, "trained_parts": lambda: Trained(True)}
+
+
+class AnchorFree(nn.Module):
+    """A detector that keeps its anchors for the latest size. Format version 2 left it in Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList([unit(3, 8, 3, 2), unit(8, 8, 3, 2), unit(8, 8, 3, 2)])
+        self.heads = nn.ModuleList(nn.Conv2d(8, 5, 1) for _ in range(3))
+        self.shape, self.anchors = None, torch.empty(0)
+
+    def forward(self, x):
+        maps = [head(x := stage(x)) for stage, head in zip(self.stages, self.heads, strict=True)]
+        if self.shape != maps[0].shape:
+            grids = [torch.meshgrid(*(torch.arange(n) + 0.5 for n in y.shape[2:]), indexing="ij") for y in maps]
+            self.shape, self.anchors = maps[0].shape, torch.cat([torch.stack(each).flatten(1) for each in grids], 1)
+        near, far, scores = torch.cat([y.flatten(2) for y in maps], 2).split([2, 2, 1], 1)
+        return torch.cat([self.anchors - near, self.anchors + far, scores.sigmoid()], 1)
+
+
+MODELS["anchor_free"] = AnchorFree

@@ -94,7 +94,7 @@ def test_another_path_is_captured_anew_for_as_long_as_the_weights_stay():
         assert_same_behaviour(runner, model, large)
         assert "aten::convolution" not in operators_run(runner, large)
     assert "2 x a size" in report(fast)
-    fast.load_state_dict({name: value + 1 for name, value in fast.state_dict().items()})
+    fast.load_state_dict({name: x + 1 if x.is_floating_point() else x for name, x in fast.state_dict().items()})
     with pytest.raises(RuntimeError, match=r"x\.size\(2\) <= 9") as refusal:
         fast(large)
     assert len(str(refusal.value).splitlines()) == 1
@@ -150,6 +150,6 @@ def test_an_image_that_shrinks_to_one_pixel_can_be_flattened(flat):
 def test_a_long_capture_shows_progress(monkeypatch, capsys):
     optimize(Lambda(SIZES["len"], a=conv()), (X,))
     capsys.readouterr()
-    monkeypatch.setattr("torch_ext._capture.progress.PATIENCE", 0.01)
+    monkeypatch.setattr("torch_ext._frontend.progress.PATIENCE", 0.01)
     optimize(ready(Tiny()), (X,))
     assert "torch_ext: capturing Tiny" in capsys.readouterr().err

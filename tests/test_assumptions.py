@@ -111,12 +111,12 @@ def test_a_sparse_buffer():
 def test_the_report_gives_the_reason_that_a_pass_had():
     def unfusable(self, x):
         y = self.a(x)
-        return self.pool(torch.add(y, y.relu(), alpha=2).clamp(min=0.5))
+        return self.pool(F.pad(y.div(y.exp(), rounding_mode="trunc"), (1, 1, 1, 1), "circular"))
 
     report = optimize(with_conv(unfusable, pool=nn.AvgPool2d(2, divisor_override=3)), (X,)).report
     for line in (
-        "add: it scales its operand",
-        "clamp: it lacks a finite, constant bound",
+        "div: it rounds towards zero",
+        "pad: it mirrors or repeats its border",
         "avg_pool2d: it overrides the divisor",
     ):
         assert line in report
@@ -128,7 +128,7 @@ def test_products_of_batches_run_on_our_kernel(product):
     fast = optimize(model, (X,))
     assert_same_behaviour(fast, model, X)
     run = operators_run(fast, X)
-    assert "torch_ext::bmm" in run and "aten::bmm" not in run
+    assert "torch_ext::matmul" in run and "aten::bmm" not in run
 
 
 def test_a_cast_after_a_pool_is_kept_for_other_dtypes():

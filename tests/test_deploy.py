@@ -50,7 +50,10 @@ def test_copies_and_state_dicts(fast):
         assert_same(clone(OTHER), fast(OTHER))
         assert clone.report == fast.report
         clone.load_state_dict(
-            {name: value if "range" in name else value * 0 for name, value in fast.state_dict().items()}
+            {
+                name: value if "qparams" in name or name == "_extra_state" else value * 0
+                for name, value in fast.state_dict().items()
+            }
         )
         assert not clone(OTHER).any()
         clone.load_state_dict(fast.state_dict())

@@ -93,7 +93,7 @@ def test_a_plan_follows_each_buffer(int8, write):
     fast = torch_ext.quantize(model, [X], progress=False) if int8 else torch_ext.optimize(model, (X,))
     for name, buffer in fast.named_buffers():
         fast(X)
-        if "range" not in name:
+        if "qparams" not in name:
             write(buffer)
             assert_same(fast(X), pickle.loads(pickle.dumps(fast))(X))
 
@@ -137,21 +137,21 @@ torch.testing.assert_close(fast(x), model(x))
 
 def test_stored_forms_of_a_later_release_are_refused_by_name(fast):
     state = fast.state_dict()
-    state._metadata[""]["version"] = 3
-    with pytest.raises(RuntimeError, match="state_dict has format version 3"):
+    state._metadata[""]["version"] = 4
+    with pytest.raises(RuntimeError, match="state_dict has format version 4"):
         fast.load_state_dict(state)
-    rebuild, (_, *sources), _ = fast.__reduce__()
-    with pytest.raises(RuntimeError, match="pickle has format version 3"):
-        rebuild(3, *sources)
+    rebuild, (graph, *others), _ = fast.__reduce__()
+    with pytest.raises(RuntimeError, match="pickle has format version 4"):
+        rebuild(graph.replace('"version": 3', '"version": 4'), *others)
 
 
 def test_profile_names_the_users_layers_and_what_pytorch_runs(capsys):
-    model = Lambda(lambda self, x: self.net(x).cumsum(1), net=Tiny())
+    model = Lambda(lambda self, x: self.net(x).cumprod(1), net=Tiny())
     fast = torch_ext.optimize(model, (X,))
     rows = torch_ext.profile(fast, (X,))
     stem = rows[0]
     assert (stem.name, stem.shape, stem.runs_on) == ("net.stem.0", "1x3x40x40 -> 1x16x20x20", "torch_ext")
     assert stem.algorithm in native.algorithms() and stem.seconds > 0 and stem.share_of_limit > 0
-    assert [row.name for row in rows if row.runs_on == "PyTorch"] == ["1 x aten::cumsum"]
+    assert [row.name for row in rows if row.runs_on == "PyTorch"] == ["1 x aten::cumprod"]
     assert "net.head" in capsys.readouterr().out
     assert "torch_ext::conv net.stem.0" in operators_run(fast, X)

@@ -31,7 +31,11 @@ def test_the_fuzzer_covers_every_operator():
             return func(*args, **(kwargs or {}))
 
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torch_ext::")}
-    operators, checked, rng = {name for name in registered if "::_" not in name}, set(), random.Random(0)
+    operators, checked, rng = (
+        {name for name in registered if "::_" not in name and "._" not in name},
+        set(),
+        random.Random(0),
+    )
     with Names():
         for case in fuzz.CASES * 30:
             if case is not fuzz.wild_arguments:

@@ -114,7 +114,7 @@ def test_later_changes_are_followed(change):
     assert_right_and_ours(model, plain, X)
 
 
-def test_other_dtypes_and_autocast_work_with_one_warning_each():
+def test_other_dtypes_run_on_our_kernels_and_autocast_warns_once():
     model, plain = twins()
     assert_same_behaviour(model, plain, X)
     with warnings.catch_warnings(record=True) as caught:
@@ -123,11 +123,9 @@ def test_other_dtypes_and_autocast_work_with_one_warning_each():
             with torch.autocast("cpu"):
                 assert_same_behaviour(model, plain, X, ours=False)
         assert_same_behaviour(model.double(), plain.double(), X.double())
-        for _ in range(2):
-            assert_same_behaviour(model.bfloat16(), plain.bfloat16(), X.bfloat16(), ours=False)
+        assert_same_behaviour(model.bfloat16(), plain.bfloat16(), X.bfloat16(), tolerance=3e-2)
     messages = [str(each.message) for each in caught if str(each.message).startswith("torch_ext")]
-    assert len(messages) == 2
-    assert "autocast" in messages[0] and "bfloat16" in messages[1]
+    assert len(messages) == 1 and "autocast" in messages[0]
     assert "x it runs under autocast" in report(model).splitlines()[2]
 
 
@@ -279,7 +277,10 @@ def test_an_example_warms_up_and_the_report_says_what_runs_where():
     assert "stem.0: fused_conv2d + batch_norm + relu" in report(model)
     assert "stem.0" in [row.name for row in profile(model, (X,))]
 
-    product = Lambda(lambda m, x: (y := m.conv(x)).flatten(2) @ y[0].flatten(1).T[None, None], conv=nn.Conv2d(3, 12, 1))
+    product = Lambda(
+        lambda m, x: (y := m.conv(x)).flatten(2).double() @ y[0].flatten(1).T[None, None].double(),
+        conv=nn.Conv2d(3, 12, 1),
+    )
     for result in (optimize(product, (X,)), optimize(product, (X,), inplace=True)):
         share, rest, fallbacks = report(result).splitlines()[:3]
         assert share.startswith("20%")
@@ -331,7 +332,7 @@ def test_a_recurrent_layer_takes_any_length_after_two_captures(kind, options):
     for length in (5, 8, 11, 60):
         x = torch.randn(2, length, 8)
         assert_same_behaviour(fast, model, x if options.get("batch_first") else x.transpose(0, 1).contiguous())
-    assert len(fast._torch_ext.ledger.graphs) == 2 and "stays in Python" not in report(fast)
+    assert len(fast._torch_ext.statistics.graphs) == 2 and "stays in Python" not in report(fast)
 
 
 @pytest.mark.parametrize("enabled", [False, True])

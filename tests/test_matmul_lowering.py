@@ -123,11 +123,11 @@ def test_a_formula_that_is_nearly_gelu_keeps_its_values():
     assert_same_behaviour(optimize(model, (X,)), model, X)
 
 
-def test_the_matrix_is_stored_once_and_as_it_was():
+def test_the_matrix_is_stored_once():
     model = around(flattened)
     fast = optimize(model, (X,))
     (name,) = [name for name, value in fast.state_dict().items() if value.shape in ((16, 24), (24, 16))]
-    assert name == "layer_mat2" and torch.equal(fast.state_dict()[name], model.w)
+    assert torch.equal(fast.state_dict()[name], model.w.T)
     assert_near(torch.export.export(fast, (X,)).module()(X), model(X), 1e-5)
     assert_near(quantize(model, [X], progress=False)(X), model(X), 0.1)
 
@@ -183,4 +183,4 @@ def test_random_einsums_have_pytorchs_values(seed):
     fast = optimize(model, (x,))
     for actual, expected in zip(fast(x), model(x), strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert "torch_ext::bmm" in operators_run(fast, x)
+    assert "torch_ext::matmul" in operators_run(fast, x)

@@ -121,7 +121,7 @@ def test_other_dtypes():
     assert_same_behaviour(optimize(double, (X.double(),)), double, X.double(), tolerance=1e-12)
     mixed = Lambda(lambda self, x: self.b(self.a(x).bfloat16()).float(), a=conv(), b=conv(8).bfloat16())
     fast = optimize(mixed, (X,))
-    assert "conv2d: its dtype is bfloat16" in fast.report
+    assert "Left to PyTorch" not in fast.report
     assert_same_behaviour(fast, mixed, X, tolerance=2e-2)
 
 

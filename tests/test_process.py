@@ -159,7 +159,7 @@ def test_clearing_the_cache_and_optimizer_steps_are_safe_while_others_serve(inpl
 def test_a_child_forked_during_a_capture_is_not_left_compiling():
     run_python("""
 import os, signal, sys, threading, time, torch, torch_ext
-from torch_ext._capture.process import compile_lock
+from torch_ext._frontend.process import compile_lock
 from networks import assert_same_behaviour
 def deep():
     return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(40))).eval()

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from cases import pair
+from random_glue import RandomGlue, check_random_glue
 from random_programs import HEADER, RandomProgram, check_random_program, damaged
 from support import assert_near, assert_same, ops
 
@@ -29,25 +30,35 @@ def test_no_byte_outside_a_temporary_is_touched(target, side):
     try:
         for _ in range(40):
             check_random_program(rng)
+            check_random_glue(rng)
     finally:
         native.guard_outputs("")
 
 
-def test_a_damaged_program_gets_a_clear_error():
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_operators_between_layers_give_pytorchs_values(target, threads):
+    torch.set_num_threads(threads)
+    rng = random.Random(f"{target} {threads}")
+    for _ in range(300):
+        check_random_glue(rng)
+
+
+@pytest.mark.parametrize("kind", [RandomProgram, RandomGlue])
+def test_a_damaged_program_gets_a_clear_error(kind):
     rng, refused = random.Random(0), 0
     native.guard_outputs("after")
     try:
         for _ in range(60):
-            program = RandomProgram(rng)
-            tensors = program.values[:1], program.weights
+            program = kind(rng)
+            tensors = program.inputs, program.weights
             on_meta = [[tensor.to("meta") for tensor in each] for each in tensors]
             for _ in range(50):
-                text = damaged(rng, program.text([(at, 0) for at in range(len(program.values))]))
+                text = damaged(rng, program.whole_text())
                 try:
                     planned = ops.run_program(text, *on_meta)
                     if sum(output.numel() for output in planned) < 1 << 20 and "2147483647" not in text:
                         assert [y.shape for y in ops.run_program(text, *tensors)] == [y.shape for y in planned]
-                except RuntimeError as error:
+                except (RuntimeError, IndexError) as error:
                     assert str(error).startswith("run_program: ")
                     refused += 1
     finally:
@@ -56,8 +67,8 @@ def test_a_damaged_program_gets_a_clear_error():
 
 
 def test_a_later_format_is_refused_by_name():
-    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade torch_ext"):
-        ops.run_program("torch_ext program 3\nsomething new", [torch.ones(1)], [])
+    with pytest.raises(RuntimeError, match=r"format version 4.*Upgrade torch_ext"):
+        ops.run_program("torch_ext program 4\nsomething new", [torch.ones(1)], [])
 
 
 def test_empty_tensors():
@@ -72,7 +83,7 @@ def test_a_gather_gives_zeros_for_a_place_outside_its_input():
     x, places = torch.randn(3, 20), torch.tensor([[3], [0], [1], [4], [-1], [2**31 - 1]], dtype=torch.int32)
     program = f"{HEADER}\ninput\ninput\ngather inputs=0,1\noutput inputs=2 planar=0"
     assert_same(ops.run_program(program, [x, places], None)[0], torch.cat([x, 0 * x.abs()])[[2, 3, 0, 3, 3, 3]])
-    with pytest.raises(RuntimeError, match="must be int32"):
+    with pytest.raises(RuntimeError, match=r"run_program: .*dtype"):
         ops.run_program(program, [x, places.float()], None)
 
 

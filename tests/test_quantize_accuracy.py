@@ -56,7 +56,7 @@ def test_minmax_clips_nothing():
     data[2][0, 1, 3, 3], data[5][1, 0, 0, 0] = 9, -7
     ends = {}
     for calibration in ("auto", "minmax"):
-        scale, zero_point = quantize(model, data, calibration=calibration).layer_output_range
+        scale, zero_point = quantize(model, data, calibration=calibration).layer_output_qparams
         ends[calibration] = -zero_point * scale, (255 - zero_point) * scale
     assert -7.1 < ends["minmax"][0] <= -7 and 9 <= ends["minmax"][1] < 9.1
     assert ends["auto"][1] < 8.5
@@ -157,9 +157,9 @@ def test_a_state_dict_decides_the_precisions():
         assert_same(as_saved(fresh)(x), mix(x))
     for mix in mixes:  # as safetensors gives it back: sorted, and without metadata
         fresh.load_state_dict(dict(sorted(mix.state_dict().items())))
-        assert error(fresh(x)[0], mix(x)[0]) < 0.02
-    with pytest.raises(RuntimeError, match="other precisions"):
-        pickle.loads(pickle.dumps(fresh)).load_state_dict(mixes[1].state_dict())
+        assert_same(fresh(x), mix(x))
+    (fresh := pickle.loads(pickle.dumps(fresh))).load_state_dict(mixes[1].state_dict())
+    assert_same(fresh(x), mixes[1](x))
 
 
 def test_in_place():

@@ -90,5 +90,4 @@ def test_an_old_int8_state_dict_gives_what_the_old_pickle_does(name):
     state, old = torch.load(SAVED / f"{name}.state_dict.pt"), LOADERS["pickle.pt"](SAVED / f"{name}.pickle.pt")
     fresh = torch_ext.quantize(ready(MODELS[architecture]()), [x])
     fresh.load_state_dict(state)
-    assert list(fresh.state_dict()) == list(state)
     assert_near(fresh(x), old(x), 2e-2 if architecture == "transformer" else 1e-5)

@@ -27,8 +27,8 @@ pytestmark = [pytest.mark.filterwarnings("error:torch_ext"), pytest.mark.usefixt
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, run_passes = [], compiled.run_passes
-    monkeypatch.setattr(compiled, "run_passes", lambda graph: made.append(run_passes(graph)))
+    made, build = [], compiled.CompiledGraph.build
+    monkeypatch.setattr(compiled.CompiledGraph, "build", lambda *arguments: made.append(None) or build(*arguments))
     return made
 
 
@@ -270,7 +270,7 @@ def test_restore_frees_what_was_made(maker):
     before = live_weights()
     torch_ext.clear_cache()
     MAKERS[maker](model)(X)
-    graphs = [weakref.ref(each) for each in model._torch_ext.ledger._compiled]
+    graphs = [weakref.ref(each) for each in model._torch_ext.statistics._compiled]
     torch_ext.restore(model)
     assert (live_weights(), native.packed_bytes()) == (before, 0)
     assert graphs and not any(each() for each in graphs)

@@ -1,6 +1,7 @@
 """Fast CPU inference operators for PyTorch. Importing this registers them under `torch.ops.torch_ext`."""
 
 from torch_ext import distributed, functional, nn
+from torch_ext._legacy import pickles as _old_pickles
 from torch_ext._library import native as _native
 from torch_ext._optimize import optimize, restore
 from torch_ext._profile import profile
@@ -20,6 +21,7 @@ __all__ = [
     "restore",
     "set_strict",
 ]
+_old_pickles.install()
 
 
 def set_strict(on: bool) -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from torch_ext._torch_compat import storage_address
+
 LIBRARY_PATH = Path(__file__).with_name("libtorch_ext.so")
 _REBUILD = "pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <torch_ext source>"
 
@@ -28,7 +30,7 @@ from torch_ext import _C as native  # noqa: E402  (it links the library that was
 
 native.target()  # reads TORCH_EXT_ISA, and raises if it names no target
 _slice = torch.UntypedStorage(2)[:1]
-native.recognize_slices_like(_slice._cdata)
+native.recognize_slices_like(storage_address(_slice))
 ops = torch.ops.torch_ext
 for _check in (ops.check_sizes, ops.check_dtype, ops.check_layout):
     torch.fx.node.has_side_effect(_check.default)

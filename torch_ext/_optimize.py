@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,12 @@ def optimize(
     `precision="int16"` rounds the operands of products to 16 bits wherever that is faster. It needs no data.
     """
     # torch.export and Dynamo take seconds to import.
-    from torch_ext._capture.observe import cloned
-    from torch_ext._capture.partition import check_model, materialize, partition
-    from torch_ext._capture.process import for_inference, our_turn
+    from torch_ext._frontend.observe import cloned
+    from torch_ext._frontend.process import for_inference, our_turn
+    from torch_ext._legacy.state_dicts import with_migration
+    from torch_ext._legacy.submodules import accept_submodule_keys
     from torch_ext._passes.precision import check_precision
+    from torch_ext._runtime.copying_form import check_model, copy_with_graphs, materialize
     from torch_ext._runtime.in_place import accelerate
 
     check_precision("optimize", precision)
@@ -42,9 +45,10 @@ def optimize(
     if not args and not kwargs:
         raise ValueError("optimize: give an example, as in optimize(model, (x,)), or pass inplace=True")
     with our_turn(), for_inference():
-        whole = partition(model, args, kwargs, keeps_original=True)
-        whole.set_precision(precision)
-        return whole.assemble()
+        whole = copy_with_graphs(model, args, kwargs, keeps_original=True)
+        whole.precision = precision
+        build = partial(with_migration, rounds=precision != "float32")
+        return accept_submodule_keys(whole.assemble(build), whole, (args, kwargs), build)
 
 
 def restore(model: torch.nn.Module) -> torch.nn.Module:

@@ -1,10 +1,14 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_ext._torch_compat import pytree
 
 
 def _length(batches: Iterable[Any]) -> int | None:
@@ -27,10 +31,10 @@ def _check_options(model: torch.nn.Module, batches: Any, kept: list[str], max_er
 
 def _check_first_call(model: torch.nn.Module, call: Any) -> None:
     """PyTorch's own message for a byte image speaks of a bias."""
-    from torch_ext._capture.copying import independent_copy
-    from torch_ext._capture.observe import run_example
+    from torch_ext._frontend.copying import independent_copy
+    from torch_ext._frontend.observe import run_example
 
-    if any(getattr(leaf, "dtype", None) == torch.uint8 for leaf in torch.utils._pytree.tree_leaves(call)):
+    if any(getattr(leaf, "dtype", None) == torch.uint8 for leaf in pytree.tree_leaves(call)):
         try:
             run_example(independent_copy(model), *call)
         except Exception as error:  # the model's own errors can be of any type
@@ -58,13 +62,15 @@ def quantize(
     `keep_float` names submodules that stay in float32. `calibration="minmax"` clips no value that the batches give.
     """
     # torch.export takes a second to import.
-    from torch_ext._capture.partition import check_model, materialize, partition
-    from torch_ext._capture.process import for_inference, our_turn
-    from torch_ext._int8.batches import as_calls
-    from torch_ext._int8.forms import CopyingForm, InPlaceForm
-    from torch_ext._int8.recipe import Recipe
-    from torch_ext._int8.trained import with_fixed_quantizers
-    from torch_ext._int8.tuning import Tuner
+    from torch_ext._frontend.process import for_inference, our_turn
+    from torch_ext._legacy.state_dicts import with_migration
+    from torch_ext._legacy.submodules import accept_submodule_keys
+    from torch_ext._quantization.batches import as_calls
+    from torch_ext._quantization.recipe import Recipe
+    from torch_ext._quantization.trained import with_fixed_quantizers
+    from torch_ext._quantization.tuning import Tuner
+    from torch_ext._runtime.calibration import CopyingForm, InPlaceForm
+    from torch_ext._runtime.copying_form import check_model, copy_with_graphs, materialize
     from torch_ext._runtime.in_place import undone_on_error
     from torch_ext._runtime.weights import forget_packings
 
@@ -80,15 +86,17 @@ def quantize(
         _check_first_call(model, first)
         materialize(model, *first)
         form: InPlaceForm | CopyingForm
+        build = partial(with_migration, rounds=True, kept=recipe.kept)
         if inplace:
             form = InPlaceForm(model, recipe)
         else:
             with our_turn():  # not for longer: the batches may come from a thread that compiles
-                form = CopyingForm(partition(model, *first), recipe, first)
+                whole = copy_with_graphs(model, *first)
+                form = CopyingForm(whole, recipe, first, build)
         tuner = Tuner(form, recipe, progress)
         tuner.calibrate(itertools.chain([first], calls), _length(batches), calibration == "auto", bool(max_error))
-        tuner.move_what_bytes_cannot_hold()
+        tuner.move_what_uint8_cannot_hold()
         tuner.meet(max_error, model)
         result = form.result(tuner.finish())
         forget_packings(value for graph in form.graphs for node in graph.nodes for value in node.kwargs.values())
-        return result
+        return result if inplace else accept_submodule_keys(result, replace(whole, precision=recipe), first, build)

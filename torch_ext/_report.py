@@ -7,21 +7,21 @@ def report(model: torch.nn.Module) -> str:
     """For any result of `optimize` or `quantize`: the share on our kernels, what costs most of the rest, and which
     calls fell back at run time. Then, graph by graph, what was fused, what was left to PyTorch, and why.
     """
-    from torch_ext._capture.copying import ACCELERATOR
+    from torch_ext._frontend.copying import ACCELERATOR
 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"report: the model must be a torch.nn.Module, got {type(model).__name__}")
     fallbacks: Counter[str] = Counter()
     if accelerator := next((vars(each)[ACCELERATOR] for each in model.modules() if ACCELERATOR in vars(each)), None):
-        ledger = accelerator.ledger.in_use()
-        headline, fallbacks, details = ledger.headline(), ledger.fallbacks, ledger.details()
+        statistics = accelerator.statistics.in_use()
+        headline, fallbacks, details = statistics.headline(), statistics.fallbacks, statistics.details()
     elif isinstance(details := getattr(model, "report", None), str):
         unknown = "The share on torch_ext was not stored with this model.\nCostliest in PyTorch: see torch_ext.profile."
         headline = getattr(model, "_report_headline", unknown)
         for module in model.modules():
             fallbacks.update(vars(module).get("_fallbacks", {}))
         if any("_refitted" in vars(module) for module in model.modules()):
-            details += "\nA state_dict has since changed the layers' precisions: see torch_ext.profile."
+            details += "\nA state_dict has since brought another graph: see torch_ext.profile."
     else:
         raise ValueError("report: this model is no result of optimize or quantize, or has been restored")
     calls = "; ".join(f"{count} x {cause}" for cause, count in fallbacks.most_common())

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from torch_ext import functional
+from torch_ext._torch_compat import pytree
 
 __all__ = ["SplitModel", "conv2d", "init"]
 

@@ -47,7 +47,8 @@ bool cpu_supports(Isa isa) {
     case Isa::sse:
       return has(basic.ecx, bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2);
     case Isa::avx2:
-      return has(saved_registers(), kYmmState) && has(basic.ecx, bit_AVX | bit_FMA) && has(extended.ebx, bit_AVX2);
+      return has(saved_registers(), kYmmState) && has(basic.ecx, bit_AVX | bit_FMA | bit_F16C) &&
+             has(extended.ebx, bit_AVX2);
     case Isa::avx2_vnni:
       return cpu_supports(Isa::avx2) && extended.eax >= 1 && has(cpuid(7, 1).eax, bit_AVXVNNI);
     case Isa::avx512:

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "base/dims.h"
 
 namespace torch_ext {
 
@@ -84,5 +85,25 @@ struct Layout {
   int64_t channel_run = 1;  // adjacent channels that channel_stride steps over at once, as in a pixel shuffle
   bool operator==(const Layout&) const = default;
 };
+
+// These two take a tensor whose dimensions are batch, channels and up to three spatial ones.
+inline Extents extents_of(const Dims& sizes) {
+  Extents extents{sizes[0], 1, 1, 1};
+  std::copy_backward(sizes.begin() + 2, sizes.end(), extents.end());
+  return extents;
+}
+
+inline Layout layout_of(const Dims& sizes, const Dims& strides) {
+  // A dimension of size 1 may carry any stride. It gets the one that a dense tensor would have.
+  Layout layout{{}, sizes[1] == 1 ? 1 : strides[1]};
+  int64_t dense = layout.channel_stride == 1 ? sizes[1] : 1;
+  for (int axis = kWidth; axis >= kBatch; --axis) {
+    const int64_t dim = axis == kBatch ? 0 : sizes.size() - (kAxes - axis);
+    const bool present = (axis == kBatch || dim >= 2) && sizes[dim] > 1;
+    layout.strides[axis] = present ? strides[dim] : dense;
+    if (present) dense = strides[dim] * sizes[dim];
+  }
+  return layout;
+}
 
 }  // namespace torch_ext

@@ -51,6 +51,9 @@ void recognize_slices_like(uintptr_t storage) {
 std::vector<uintptr_t> storages_with_other_holders() { return torch_ext::storages_with_other_holders(); }
 int64_t bytes_read_for_other_holders() { return torch_ext::bytes_read_for_other_holders(); }
 
+int64_t register_program(const std::string& text) { return torch_ext::register_program(text); }
+void release_program(int64_t handle) { torch_ext::release_program(handle); }
+
 void release_threads() {
   constexpr int kSoftPause = 1;  // it keeps the settings
   omp_pause_resource_all(kSoftPause);

@@ -19,6 +19,9 @@ void forget_weights(const std::vector<uintptr_t>& storages);
 void recognize_slices_like(uintptr_t storage);
 std::vector<uintptr_t> storages_with_other_holders();
 int64_t bytes_read_for_other_holders();
+// A handle stands for the text in `run_program._by_handle`, until it is released.
+int64_t register_program(const std::string& text);
+void release_program(int64_t handle);
 void release_threads();
 int64_t packed_bytes();
 int64_t recycled_bytes();

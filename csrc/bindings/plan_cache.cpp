@@ -1,11 +1,11 @@
 #include "bindings/plan_cache.h"
 
 #include <list>
+#include <map>
 #include <unordered_map>
 
 #include "bindings/fingerprint.h"
 #include "bindings/weak_storage.h"
-#include "engine/layers.h"
 
 namespace torch_ext {
 namespace {
@@ -14,21 +14,68 @@ constexpr size_t kPlansPerProgram = 16;  // a plan takes about 1 kB for each lay
 constexpr size_t kMostPrograms = 4096;   // those without weights have nothing to die with
 constexpr int64_t kSweepPeriod = 512;    // calls between searches for dead weights; a miss searches at once
 
-// All that a plan depends on, beside its program and weights.
-using PlanKey = c10::SmallVector<int64_t, 32>;
+constexpr std::pair<at::ScalarType, Dtype> kScalarTypes[] = {
+    {at::kFloat, Dtype::float32}, {at::kBFloat16, Dtype::bfloat16}, {at::kHalf, Dtype::float16},
+    {at::kLong, Dtype::int64},    {at::kInt, Dtype::int32},         {at::kChar, Dtype::int8},
+    {at::kByte, Dtype::uint8},    {at::kBool, Dtype::boolean}};
 
-// A program with one set of weights.
+// All that a plan depends on, beside its program and weights.
+using PlanKey = std::vector<int64_t>;
+
+engine::Tensor described(const Tensor& tensor) {
+  return {dtype_of(tensor), dims_of(tensor.sizes()), dims_of(tensor.strides()), {}};
+}
+
+// A program that has been read, with one set of weights: all that is done once, whatever the sizes of the inputs.
+class BoundProgram {
+ public:
+  BoundProgram(std::string_view text, const engine::Numbers& input_ranks, at::TensorList weights)
+      : program_(engine::read_program(text, input_ranks)) {
+    for (const Tensor& weight : weights) {
+      const bool has_gaps = weight.dim() == 1 && !weight.is_contiguous();
+      const Tensor& dense = has_gaps ? dense_vectors_.emplace_back(weight.contiguous()) : weight;
+      tensors_.push_back(described(dense));
+      data_.push_back(dense.const_data_ptr());
+    }
+  }
+
+  engine::Plan plan(const Context& context, at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes) {
+    std::vector<engine::Tensor> given(inputs.size());
+    std::ranges::transform(inputs, given.begin(), described);
+    const auto packings = [&](int64_t index, const std::string& use) { return find_packings(weights, index, use); };
+    return engine::make_plan(context, program_, given, sizes.vec(), {tensors_, data_, packings});
+  }
+
+ private:
+  std::shared_ptr<PackedWeights> find_packings(at::TensorList weights, int64_t index, const std::string& use) {
+    std::unique_lock lock(fork_safe_mutex<BoundProgram>());
+    if (const auto found = packings_.find({index, use}); found != packings_.end()) return found->second;
+    lock.unlock();
+    auto packings = packings_of(weights[index], use);
+    lock.lock();
+    return packings_[{index, use}] = std::move(packings);
+  }
+
+  const engine::Program program_;
+  std::vector<Tensor> dense_vectors_;
+  std::vector<engine::Tensor> tensors_;
+  std::vector<const void*> data_;
+  std::map<std::pair<int64_t, std::string>, std::shared_ptr<PackedWeights>> packings_;
+};
+
 struct Entry {
-  std::string text;
-  engine::Program program;
-  std::vector<WeakStorage> storages;
+  std::shared_ptr<const ProgramText> text;
+  engine::Numbers input_ranks;
   uint64_t contents = 0;
+  std::shared_ptr<BoundProgram> program;
+  std::vector<WeakStorage> storages;
   std::list<std::pair<PlanKey, std::shared_ptr<const engine::Plan>>> plans;  // the last one used comes first
 };
 
 struct Cache {
   std::unordered_map<uint64_t, std::shared_ptr<Entry>> entries;
-  int64_t calls = 0;
+  std::unordered_map<int64_t, std::shared_ptr<const ProgramText>> handles;
+  int64_t calls = 0, handles_made = 0;
 
   template <class Test>
   void drop_if_any_storage(Test test) {
@@ -44,96 +91,87 @@ Cache& cache() {
   return *instance;
 }
 
-uint64_t identity_of(std::string_view program, at::TensorList weights) {
-  uint64_t identity = std::hash<std::string_view>{}(program);
-  for (const Tensor& weight : weights)
-    identity = identity * 31 + std::bit_cast<uintptr_t>(weight.storage().unsafeGetStorageImpl());
-  return identity;
-}
-
-PlanKey key_of(const Context& context, at::TensorList inputs) {
+PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef sizes) {
   PlanKey key{std::bit_cast<intptr_t>(context.target), context.threads.count, context.strict ? 1 : 0,
               std::bit_cast<intptr_t>(context.forced_algorithm)};
+  key.reserve(key.size() + 9 * inputs.size() + sizes.size());
   for (const Tensor& input : inputs) {
-    key.append({static_cast<int64_t>(input.scalar_type()), input.dim()});
-    key.append(input.sizes().begin(), input.sizes().end());
-    key.append(input.strides().begin(), input.strides().end());
+    key.push_back(static_cast<int64_t>(input.scalar_type()));
+    key.insert(key.end(), input.sizes().begin(), input.sizes().end());
+    key.insert(key.end(), input.strides().begin(), input.strides().end());
   }
+  key.insert(key.end(), sizes.begin(), sizes.end());
   return key;
-}
-
-engine::TensorInfo info_of(const Tensor& tensor) {
-  const engine::Shape<int64_t> shape{dtype_of(tensor), tensor.sizes().vec()};
-  if (shape.is_image() || shape.sizes.empty()) return {shape, shape.is_image() ? layout_of(tensor) : Layout{}};
-  return {shape, {dense_strides(engine::extents_of(shape), shape.channels())}};
-}
-
-std::shared_ptr<const engine::Plan> new_plan(const Context& context, const engine::Program& program,
-                                             at::TensorList inputs, at::TensorList weights) {
-  struct Held {
-    std::vector<Tensor> dense_vectors;
-    engine::Plan plan;
-  };
-  const auto held = std::make_shared<Held>();
-  engine::Weights described{{},
-                            [&](int64_t index, const std::string& use) { return packings_of(weights[index], use); }};
-  for (const Tensor& weight : weights) {
-    engine::TensorInfo& info = described.tensors.emplace_back(info_of(weight));
-    const bool has_gaps = weight.dim() == 1 && !weight.is_contiguous();
-    info.data = (has_gaps ? held->dense_vectors.emplace_back(weight.contiguous()) : weight).const_data_ptr();
-    if (weight.dim() == 2) info.layout = {{weight.stride(0)}, weight.stride(1)};
-  }
-  std::vector<engine::TensorInfo> given(inputs.size());
-  std::ranges::transform(inputs, given.begin(), info_of);
-  held->plan = engine::make_plan(context, program, given, described);
-  return {held, &held->plan};
 }
 
 }  // namespace
 
-engine::Dtype dtype_of(const Tensor& tensor) {
-  if (tensor.scalar_type() == at::kFloat) return engine::Dtype::float32;
-  if (tensor.scalar_type() == at::kByte) return engine::Dtype::uint8;
-  if (tensor.scalar_type() == at::kBool) return engine::Dtype::boolean;
-  if (tensor.scalar_type() == at::kInt) return engine::Dtype::int32;
-  return tensor.scalar_type() == at::kChar ? engine::Dtype::int8 : engine::Dtype::other;
+Dtype dtype_of(const Tensor& tensor) {
+  const auto* found =
+      std::ranges::find(kScalarTypes, tensor.scalar_type(), [](const auto& pair) { return pair.first; });
+  return found != std::end(kScalarTypes) ? found->second : Dtype::other;
 }
 
-std::vector<Tensor> with_2d_filters(at::TensorList weights) {
-  std::vector<Tensor> result;
-  for (const Tensor& weight : weights) result.push_back(weight.dim() == 3 ? weight.unsqueeze(2) : weight);
-  return result;
+at::ScalarType scalar_type_of(Dtype dtype) {
+  return std::ranges::find(kScalarTypes, dtype, [](const auto& pair) { return pair.second; })->first;
 }
 
-std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string_view program, at::TensorList inputs,
-                                             at::TensorList weights) {
-  const uint64_t identity = identity_of(program, weights);
+int64_t register_program(std::string_view text) {
+  const CacheLock<Cache> lock;
+  cache().handles[++cache().handles_made] = std::make_shared<ProgramText>(text);
+  return cache().handles_made;
+}
+
+void release_program(int64_t handle) {
+  const CacheLock<Cache> lock;
+  cache().handles.erase(handle);
+}
+
+std::shared_ptr<const ProgramText> program_of(int64_t handle) {
+  const CacheLock<Cache> lock;
+  const auto found = cache().handles.find(handle);
+  TORCH_CHECK(found != cache().handles.end(), "run_program: no program has the handle ", handle);
+  return found->second;
+}
+
+std::shared_ptr<const engine::Plan> plan_for(const Context& context, const std::shared_ptr<const ProgramText>& program,
+                                             at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes) {
+  engine::Numbers ranks(inputs.size());
+  std::ranges::transform(inputs, ranks.begin(), &Tensor::dim);
+  uint64_t identity = program->hash;
+  for (const int64_t rank : ranks) identity = identity * 31 + rank;
+  for (const Tensor& weight : weights)
+    identity = identity * 31 + std::bit_cast<uintptr_t>(weight.storage().unsafeGetStorageImpl());
   const uint64_t contents = fingerprint(weights);
-  const PlanKey key = key_of(context, inputs);
+  PlanKey key = key_of(context, inputs, sizes);
 
   CacheLock<Cache> lock;
   if (++cache().calls % kSweepPeriod == 0) cache().sweep();
   const auto found = cache().entries.find(identity);
   std::shared_ptr<Entry> entry = found != cache().entries.end() ? found->second : nullptr;
-  if (entry && entry->contents == contents && entry->text == program) {
+  if (entry && entry->contents == contents && entry->input_ranks == ranks &&
+      (entry->text == program || entry->text->text == program->text)) {
+    entry->text = program;
     const auto plan = std::ranges::find_if(entry->plans, [&](const auto& each) { return each.first == key; });
     if (plan != entry->plans.end()) {
       entry->plans.splice(entry->plans.begin(), entry->plans, plan);
       return plan->second;
     }
   } else {
-    entry = std::make_shared<Entry>(Entry{std::string(program), engine::read_program(program), {}, contents, {}});
+    entry = std::make_shared<Entry>(
+        Entry{program, ranks, contents, std::make_shared<BoundProgram>(program->text, ranks, weights), {}, {}});
     for (const Tensor& weight : weights) entry->storages.emplace_back(weight.storage());
     cache().sweep();
     if (cache().entries.size() >= kMostPrograms) cache().entries.clear();
     cache().entries[identity] = entry;
   }
   lock.unlock();  // packing takes long. Two threads may both make the same plan.
-  auto plan = new_plan(context, entry->program, inputs, with_2d_filters(weights));
+  const auto held = std::make_shared<std::pair<std::shared_ptr<BoundProgram>, engine::Plan>>(
+      entry->program, entry->program->plan(context, inputs, weights, sizes));
   lock.lock();
-  entry->plans.emplace_front(key, plan);
+  entry->plans.emplace_front(std::move(key), std::shared_ptr<const engine::Plan>(held, &held->second));
   if (entry->plans.size() > kPlansPerProgram) entry->plans.pop_back();
-  return plan;
+  return entry->plans.front().second;
 }
 
 void forget_plans(const Storages& storages) {

@@ -6,14 +6,24 @@
 
 namespace torch_ext {
 
-engine::Dtype dtype_of(const Tensor& tensor);
+Dtype dtype_of(const Tensor& tensor);
+at::ScalarType scalar_type_of(Dtype dtype);
 
-// A 1-D filter runs on images of height 1.
-std::vector<Tensor> with_2d_filters(at::TensorList weights);
+// A program's text with its hash. Eager calls name it by a handle, and so hash no text.
+struct ProgramText {
+  explicit ProgramText(std::string_view given) : text(given), hash(std::hash<std::string_view>{}(given)) {}
 
-// All tensors are dense and on the CPU, and inputs that are no images are contiguous.
-std::shared_ptr<const engine::Plan> plan_for(const Context& context, std::string_view program, at::TensorList inputs,
-                                             at::TensorList weights);
+  std::string text;
+  uint64_t hash;
+};
+
+int64_t register_program(std::string_view text);
+void release_program(int64_t handle);
+std::shared_ptr<const ProgramText> program_of(int64_t handle);
+
+// All tensors are strided, and on the CPU.
+std::shared_ptr<const engine::Plan> plan_for(const Context& context, const std::shared_ptr<const ProgramText>& program,
+                                             at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes);
 
 // Drops the plans that use one of these weights, or one that has died.
 void forget_plans(const Storages& storages);

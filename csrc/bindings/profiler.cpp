@@ -15,7 +15,7 @@ class StageObserver final : public engine::Observer {
  public:
   void begin(const engine::Stage& stage) override {
     if (record_.emplace(at::RecordScope::FUNCTION).isActive()) {
-      record_->before(c10::str("torch_ext::", kind_of(stage), stage.name.empty() ? "" : " ", stage.name));
+      record_->before(c10::str("torch_ext::", kind_of(stage), name_of(stage).empty() ? "" : " ", name_of(stage)));
     }
     start_ = Clock::now();
   }
@@ -25,12 +25,27 @@ class StageObserver final : public engine::Observer {
     record_.reset();
     if (!timed) return;
     const std::string algorithm = std::string(stage.layer->int16 ? "int16 " : "") + stage.layer->algorithm;
-    timed->push_back({stage.name, kind_of(stage), algorithm, stage.from.sizes, stage.to.sizes, seconds.count(),
-                      stage.flops, stage.bytes});
+    timed->push_back({name_of(stage),
+                      kind_of(stage),
+                      algorithm,
+                      {stage.from.begin(), stage.from.end()},
+                      {stage.to.begin(), stage.to.end()},
+                      seconds.count(),
+                      stage.flops,
+                      stage.bytes});
   }
 
  private:
-  static const char* kind_of(const engine::Stage& stage) { return engine::kind_name(stage.kind); }
+  static const char* kind_of(const engine::Stage& stage) {
+    return stage.operators.empty() ? "copy" : stage.operators.back()->kind;
+  }
+
+  static std::string name_of(const engine::Stage& stage) {
+    std::string name;
+    for (const engine::Operator* each : stage.operators)
+      name.append(name.empty() || each->name.empty() ? "" : " + ").append(each->name);
+    return name;
+  }
 
   std::optional<at::RecordFunction> record_;
   Clock::time_point start_;

@@ -42,6 +42,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("storages_with_other_holders", storages_with_other_holders);
   module.def("bytes_read_for_other_holders", bytes_read_for_other_holders);
   module.def("instances_of", instances_of);
+  module.def("register_program", register_program);
+  module.def("release_program", release_program);
   module.def("release_threads", release_threads);
   module.def("packed_bytes", packed_bytes);
   module.def("recycled_bytes", recycled_bytes);

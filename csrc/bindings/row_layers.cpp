@@ -84,24 +84,16 @@ Tensor group_norm(const Tensor& input, int64_t groups, const OptionalTensor& wei
   if (!has_work(output)) return output;
   const int64_t channels = input.size(1);
   const int64_t pixels = input.numel() / input.size(0) / channels;
-  if (format == at::MemoryFormat::Contiguous) {
-    normalize(input, output,
-              {.rows = {},
-               .columns = channels / groups * pixels,
-               .weight = affine.weight(),
-               .bias = affine.bias(),
-               .span = pixels,
-               .groups = groups,
-               .epsilon = static_cast<float>(eps),
-               .activation = {}});
-    return output;
-  }
   const GroupNorm norm{input.size(0), pixels,          channels,      groups, channels,
                        channels,      affine.weight(), affine.bias(), eps,    {}};
   const Tensor dense = input.contiguous(format);
   const void* data = dense.const_data_ptr();
-  const Scratch<float> moments(norm.moments());
   const Context context = aten_context();
+  if (format == at::MemoryFormat::Contiguous) {
+    run_layer(context, *prepare_planar_group_norm(context, norm), data, output.data_ptr());
+    return output;
+  }
+  const Scratch<float> moments(norm.moments());
   run_layer(context, *prepare_group_moments(context, norm), data, moments.data());
   run_layer(context, *prepare_group_norm(context, norm),
             {.inputs = &data, .gate = moments.data(), .output = output.data_ptr()});

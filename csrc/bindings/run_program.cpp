@@ -1,72 +1,44 @@
-// The operator that runs a whole stretch of layers. Its arguments are plain, so that TorchScript, export and
-// AOTInductor all carry it.
+// The operator that runs a program. Its arguments are plain, so that TorchScript, export and AOTInductor all carry it.
 #include "bindings/checks.h"
 #include "bindings/guarded_allocator.h"
 #include "bindings/plan_cache.h"
 #include "bindings/profiler.h"
+#include "bindings/traced_shapes.h"
 
 namespace torch_ext {
-
-template <>
-struct engine::SizeTraits<c10::SymInt> {
-  static bool equal(const c10::SymInt& a, const c10::SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); }
-  static bool at_least(const c10::SymInt& a, int64_t b) { return a.sym_ge(b).expect_true(__FILE__, __LINE__); }
-  static std::optional<int64_t> known(const c10::SymInt& size) { return size.maybe_as_int(); }
-};
-
 namespace {
 
 constexpr const char* kName = "run_program";
 
-Tensor new_result(const Tensor& like, engine::Dtype dtype, c10::SymIntArrayRef sizes, bool planar) {
-  return new_output(kName, like, sizes, dtype == engine::Dtype::uint8 ? at::kByte : at::kFloat,
-                    planar ? at::MemoryFormat::Contiguous : channels_last_format(std::ssize(sizes)));
-}
+// The lists are optional, because AOTInductor passes an empty one as None.
+using OptionalTensors = std::optional<c10::List<Tensor>>;
 
-std::vector<Tensor> trace(std::string_view text, at::TensorList inputs, at::TensorList weights) {
-  const engine::Program program = engine::read_program(text);
-  std::vector<engine::Shape<c10::SymInt>> given;
-  for (const Tensor& input : inputs) given.push_back({dtype_of(input), input.sym_sizes().vec()});
-  std::vector<engine::Shape<int64_t>> fixed;
-  for (const Tensor& weight : with_2d_filters(weights)) {
-    fixed.push_back({dtype_of(weight), {}});
-    for (const c10::SymInt& size : weight.sym_sizes()) fixed.back().sizes.push_back(size.guard_int(__FILE__, __LINE__));
-  }
-  const auto shapes = engine::ShapeInference<c10::SymInt>(program, fixed).run(given);
-  std::vector<Tensor> outputs;
-  for (size_t index = 0; index < shapes.size(); ++index) {
-    const engine::Step& step = program.steps[index];
-    if (step.kind != engine::Kind::output) continue;
-    outputs.push_back(new_result(inputs[0], shapes[index].dtype, shapes[index].sizes, step.planar[0] != 0));
-  }
-  return outputs;
-}
-
-std::vector<Tensor> run(std::string_view program, at::TensorList given, at::TensorList weights) {
-  c10::SmallVector<Tensor, 4> inputs;
-  c10::SmallVector<void*, 8> data;
-  for (const Tensor& input : given) {
-    inputs.push_back(input.dim() == 4 || input.dim() == 5 ? input : input.contiguous());
-    data.push_back(const_cast<void*>(inputs.back().const_data_ptr()));
-  }
+std::vector<Tensor> run(const std::shared_ptr<const ProgramText>& program, at::TensorList inputs,
+                        at::TensorList weights, at::IntArrayRef sizes) {
+  std::vector<void*> data;
+  for (const Tensor& input : inputs) data.push_back(const_cast<void*>(input.const_data_ptr()));
   const Context context = aten_context();
-  const auto plan = plan_for(context, program, inputs, weights);
+  const auto plan = plan_for(context, program, inputs, weights, sizes);
   std::vector<Tensor> outputs;
-  for (const auto& [shape, planar] : plan->outputs) {
-    outputs.push_back(new_result(inputs[0], shape.dtype, c10::fromIntArrayRefSlow(shape.sizes), planar));
+  for (const engine::Tensor& output : plan->outputs) {
+    const at::IntArrayRef own(output.sizes.begin(), output.sizes.end());
+    outputs.push_back(
+        new_output(kName, inputs[0], c10::fromIntArrayRefKnownNonNegative(own), scalar_type_of(output.dtype)));
+    outputs.back().unsafeGetTensorImpl()->set_sizes_and_strides(
+        own, at::IntArrayRef(output.strides.begin(), output.strides.end()));
     data.push_back(outputs.back().data_ptr());
   }
   const auto observer = stage_observer();
   const auto allocate = guarded_allocator() != nullptr ? guarded_buffer : recycling() ? nullptr : make_buffer;
-  engine::run_plan(context.threads, *plan, {data.data(), data.size()}, {observer.get(), allocate});
+  engine::run_plan(context.threads, *plan, data, {observer.get(), allocate});
   return outputs;
 }
 
-// `weights` is optional, because AOTInductor passes an empty list as None.
-std::vector<Tensor> run_program(std::string_view program, at::TensorList inputs,
-                                const std::optional<c10::List<Tensor>>& given_weights) {
+std::vector<Tensor> run_or_trace(const std::shared_ptr<const ProgramText>& program, at::TensorList inputs,
+                                 const OptionalTensors& given_weights, at::OptionalSymIntArrayRef given_sizes) {
   TORCH_CHECK(!inputs.empty(), kName, ": inputs must hold at least one tensor");
   const std::vector<Tensor> weights = given_weights ? given_weights->vec() : std::vector<Tensor>{};
+  const c10::SymIntArrayRef sizes = given_sizes.value_or(c10::SymIntArrayRef{});
   for (const at::TensorList tensors : {inputs, at::TensorList(weights)}) {
     for (const Tensor& tensor : tensors) {
       TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided && tensor.device() == inputs[0].device(), kName,
@@ -74,16 +46,33 @@ std::vector<Tensor> run_program(std::string_view program, at::TensorList inputs,
     }
   }
   try {
-    return as_operator(kName, [&] { return (inputs[0].is_cpu() ? run : trace)(program, inputs, weights); });
+    return as_operator(kName, [&] {
+      return inputs[0].is_cpu() ? run(program, inputs, weights, C10_AS_INTARRAYREF_SLOW(sizes))
+                                : trace_program(program->text, inputs, weights, sizes);
+    });
   } catch (const std::bad_alloc& error) {
     TORCH_CHECK_WITH(OutOfMemoryError, false, kName, ": not enough memory: ", error.what());
+  } catch (const std::out_of_range& error) {
+    TORCH_CHECK_INDEX(false, kName, ": ", error.what());
   }
+}
+
+std::vector<Tensor> run_text(std::string_view text, at::TensorList inputs, const OptionalTensors& weights,
+                             at::OptionalSymIntArrayRef sizes) {
+  return run_or_trace(std::make_shared<ProgramText>(text), inputs, weights, sizes);
+}
+
+std::vector<Tensor> run_handle(int64_t handle, at::TensorList inputs, const OptionalTensors& weights,
+                               at::OptionalSymIntArrayRef sizes) {
+  return run_or_trace(program_of(handle), inputs, weights, sizes);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  define_operator<run_program>(library, "run_program(str program, Tensor[] inputs, Tensor[]? weights) -> Tensor[]");
+  const std::string rest = "Tensor[] inputs, Tensor[]? weights, SymInt[]? sizes=None) -> Tensor[]";
+  define_operator<run_text>(library, "run_program(str program, " + rest);
+  define_operator<run_handle>(library, "run_program._by_handle(int handle, " + rest);
 }
 
 }  // namespace torch_ext

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "bindings/checks.h"
 #include "bindings/guarded_allocator.h"
-#include "ops/elementwise/relayout.h"
+#include "ops/elementwise/strided_copy.h"
 
 namespace torch_ext {
 namespace {
@@ -43,32 +43,16 @@ Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes,
   }
 }
 
-Layout layout_of(const Tensor& tensor) {
-  const at::IntArrayRef sizes = tensor.sizes();
-  const at::IntArrayRef strides = tensor.strides();
-  // A dimension of size 1 may carry any stride. It gets the one that a dense tensor would have.
-  Layout layout{{}, sizes[1] == 1 ? 1 : strides[1]};
-  int64_t dense = layout.channel_stride == 1 ? sizes[1] : 1;
-  for (int axis = kWidth; axis >= kBatch; --axis) {
-    const int64_t dim = axis == kBatch ? 0 : tensor.dim() - (kAxes - axis);
-    const bool present = (axis == kBatch || dim >= 2) && sizes[dim] > 1;
-    layout.strides[axis] = present ? strides[dim] : dense;
-    if (present) dense = strides[dim] * sizes[dim];
-  }
-  return layout;
-}
+Layout layout_of(const Tensor& tensor) { return layout_of(dims_of(tensor.sizes()), dims_of(tensor.strides())); }
 
 Tensor channels_last(const char* op, const Tensor& tensor) {
   if (tensor.is_contiguous(at::MemoryFormat::ChannelsLast)) return tensor;
   Tensor copy = new_output(op, tensor, tensor.sym_sizes(), tensor.scalar_type(), at::MemoryFormat::ChannelsLast);
   if (copy.numel() == 0) return copy;
   const Context context = aten_context();
-  const Relayout problem{{tensor.size(0), 1, tensor.size(2), tensor.size(3)},
-                         tensor.size(1),
-                         tensor.element_size(),
-                         layout_of(tensor),
-                         layout_of(copy)};
-  run_layer(context, *prepare_relayout(context, problem), tensor.const_data_ptr(), copy.data_ptr());
+  const Prepared layer = prepare_strided_copy(context, dims_of(tensor.sizes()), dims_of(tensor.strides()),
+                                              dims_of(copy.strides()), tensor.element_size());
+  run_layer(context, *layer, tensor.const_data_ptr(), copy.data_ptr());
   return copy;
 }
 

@@ -20,6 +20,8 @@ inline thread_local int64_t results_made = 0;  // on the CPU; tests tell by it t
 Tensor new_output(const char* op, const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                   at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
+inline Dims dims_of(at::IntArrayRef values) { return {values.begin(), values.end()}; }
+
 // Of a tensor whose dimensions are batch, channels and one to three spatial ones.
 Layout layout_of(const Tensor& tensor);
 

@@ -96,9 +96,13 @@ void run_plan(const Threads& threads, const Plan& plan, std::span<void* const> t
   std::vector<Buffer> separate;
   std::byte* const arena = options.allocate != nullptr ? nullptr : arena_of_this_thread(plan.arena_bytes);
   for (const Plan::Temporary& temporary : plan.temporaries) {
-    *next++ = options.allocate == nullptr
-                  ? arena + temporary.offset
-                  : static_cast<std::byte*>(separate.emplace_back(options.allocate(temporary.bytes)).get());
+    if (temporary.constant != nullptr) {
+      *next++ = static_cast<std::byte*>(const_cast<void*>(temporary.constant));
+    } else if (options.allocate != nullptr) {
+      *next++ = static_cast<std::byte*>(separate.emplace_back(options.allocate(temporary.bytes)).get());
+    } else {
+      *next++ = arena + temporary.offset;
+    }
   }
   const Threads team = threads.at_most(plan.threads);
   Run run(plan, team.count, buffers.data(), options.observer);

@@ -70,6 +70,7 @@ template <class T>
                                           : convert<Floats>(read_integers(access, input, channel));
       y = y * access.template read<Floats>(e.scale + channel) + access.template read<Floats>(e.bias + channel);
       if (e.residual != nullptr) y += residual_term(access.template read<LaneBytes>(e.residual + offset), e);
+      if (e.slopes != nullptr) y = y > 0.0F ? y : y * access.template read<Floats>(e.slopes + channel);
       y = activate(y) * e.after_activation;
       if (e.type == QuantOutput::bytes) {
         access.write(static_cast<uint8_t*>(e.output) + offset, to_bytes(y, e));
@@ -85,7 +86,7 @@ inline bool fits_registers(const FloatEpilogue<T>& e) {
   return e.slopes == nullptr && e.residual_scale == 1;
 }
 
-inline bool fits_registers(const QuantEpilogue& e) { return e.type == QuantOutput::bytes; }
+inline bool fits_registers(const QuantEpilogue& e) { return e.type == QuantOutput::bytes && e.slopes == nullptr; }
 
 template <Rounding R, class V, int Rows, int Cols>
 inline void activate_spilled(Tile<V, Rows, Cols>& tile, const Activation& activation) {

@@ -60,6 +60,7 @@ struct QuantEpilogue {
   float low = 0;
   float high = 0;
   int32_t zero_point = 0;
+  const float* slopes = nullptr;  // as in FloatEpilogue
 };
 
 // Calls run(output) with the epilogue's output as a pointer to elements of the right size.

@@ -84,23 +84,74 @@ struct DotsJob {
   T* output = nullptr;
 };
 
-enum class Arithmetic : uint8_t { add, subtract, multiply, divide };
+// True is 1, and false is 0.
+enum class Function : uint8_t {
+  activation,
+  negate,
+  abs,
+  exp,
+  log,
+  sqrt,
+  sin,
+  cos,
+  erf,
+  floor,
+  round,
+  add,
+  subtract,
+  multiply,
+  divide,
+  maximum,
+  minimum,
+  power,
+  equal,
+  not_equal,
+  less,
+  less_equal,
+  where,
+};
 
-// output = activation(left activation(left) op right activation(right)). A stride of 0 broadcasts.
-struct ArithmeticJob {
-  struct Side {
+// output = function(operands), which may be written over one of those.
+struct ElementwiseJob {
+  struct Operand {
     const float* data = nullptr;
     int64_t row_stride = 0;
-    int64_t column_stride = 0;
-    Activation activation;
+    bool is_broadcast = false;  // along a row
   };
-  Side left, right;
-  Arithmetic operation = Arithmetic::add;
+  Operand operands[3];
+  Function function = Function::activation;
   Activation activation;
   float* output = nullptr;
   int64_t output_stride = 0;
   int64_t rows = 0;
   int64_t columns = 0;
+};
+
+enum class FloatType : uint8_t { float32, bfloat16, float16 };
+
+// Copies a matrix of such floats to one of float32.
+struct WidenJob {
+  const void* input = nullptr;
+  FloatType type = FloatType::float32;
+  int64_t input_stride = 0;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// sums[row][column] is the product of a few rows and some columns of weights, which are read once, where they lie.
+struct MatvecJob {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  int64_t rows = 0;
+  const void* weights = nullptr;
+  FloatType type = FloatType::float32;
+  int64_t weight_stride = 0;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  float* sums = nullptr;  // rows of whole vectors
+  int64_t sums_stride = 0;
 };
 
 // Pixel x of a dense row is input pixel lower[x], moved towards upper[x] by shares[x]. Nearest has no shares.

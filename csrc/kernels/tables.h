@@ -1,11 +1,12 @@
 // Instantiates the kernels for the ISA whose simd header came first.
 #pragma once
 
-#include "kernels/arithmetic.h"
 #include "kernels/average_pool.h"
 #include "kernels/cell.h"
 #include "kernels/dots.h"
+#include "kernels/elementwise.h"
 #include "kernels/gemm.h"
+#include "kernels/matvec.h"
 #include "kernels/max_pool.h"
 #include "kernels/narrow_products.h"
 #include "kernels/norm.h"
@@ -60,8 +61,9 @@ template <class Float = float, class Double = double, class Byte = uint8_t>
 constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),
           float_kernels<Double>(),
-          {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, arithmetic,
-           stretch_row, blend_rows, recurrent_cell, round_rows, round_columns, weigh_rows, are_finite},
+          {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, elementwise,
+           widen_rows, matvec_by_dots, matvec_by_columns, stretch_row, blend_rows, recurrent_cell, round_rows,
+           round_columns, weigh_rows, are_finite},
           pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),
           kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,

@@ -75,7 +75,10 @@ struct RowKernels {
   void (*softmax_rows)(const SoftmaxJob&) = nullptr;
   void (*softmax_columns)(const SoftmaxJob&) = nullptr;
   void (*weigh_scores)(const ScoresJob&) = nullptr;
-  void (*arithmetic)(const ArithmeticJob&) = nullptr;
+  void (*elementwise)(const ElementwiseJob&) = nullptr;
+  void (*widen)(const WidenJob&) = nullptr;
+  void (*matvec_by_dots)(const MatvecJob&) = nullptr;     // a column's weights are adjacent, as in nn.Linear
+  void (*matvec_by_columns)(const MatvecJob&) = nullptr;  // those of one input are, as in x @ W
   void (*stretch)(const StretchJob&) = nullptr;
   void (*blend)(const BlendJob&) = nullptr;
   void (*cell)(const CellJob&) = nullptr;

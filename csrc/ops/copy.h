@@ -36,7 +36,7 @@ void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, i
     for (int64_t r = 0; r < rows; ++r) {
       std::memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride, columns * sizeof(T));
     }
-  } else if (from.column_stride == 1 && to.row_stride == 1 && rows > 1) {
+  } else if (sizeof(T) != 2 && from.column_stride == 1 && to.row_stride == 1 && rows > 1) {
     transpose<T>(context, {from.data, from.row_stride, to.data, to.column_stride, rows, columns});
   } else {
     for (int64_t r = 0; r < rows; ++r) {

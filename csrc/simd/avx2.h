@@ -56,6 +56,12 @@ inline Ints widen(LaneBytes bytes) {
   return bits_as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
 }
 
+inline Floats from_bfloat16(LaneHalves halves) {
+  return bits_as<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)), 16));
+}
+inline Floats from_float16(LaneHalves halves) { return _mm256_cvtph_ps(bits_as<__m128i>(halves)); }
+inline Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+
 inline LaneBytes narrow(Ints value) {
   const __m256i halves = _mm256_shuffle_epi8(raw(value), _mm256_set1_epi32(0x0c080400));
   const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));

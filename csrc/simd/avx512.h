@@ -80,6 +80,12 @@ inline Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
 inline Doubles min(Doubles a, Doubles b) { return _mm512_min_pd(a, b); }
 
 inline Ints widen(LaneBytes bytes) { return bits_as<Ints>(_mm512_cvtepu8_epi32(bits_as<__m128i>(bytes))); }
+inline Floats from_bfloat16(LaneHalves halves) {
+  return bits_as<Floats>(bits_as<Ints>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves))) << 16);
+}
+inline Floats from_float16(LaneHalves halves) { return _mm512_cvtph_ps(bits_as<__m256i>(halves)); }
+inline Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+
 inline LaneBytes narrow(Ints value) { return bits_as<LaneBytes>(_mm512_cvtepi32_epi8(raw(value))); }
 
 // Assembly, because GCC copies and spills the accumulators of the equivalent intrinsics.

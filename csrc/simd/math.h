@@ -142,12 +142,12 @@ inline V exp(V x) {
   return mantissa * power_of_two<V>(exponent >> 1) * power_of_two<V>(exponent - (exponent >> 1));
 }
 
-// sin(x) = +-sin(x - n pi). Pi comes in pieces so short that n times each is exact, which holds for
-// |x| <= kSinLimit. Lanes beyond it, which are rare, go to the C library.
+// sin(x) = +-sin(x - n pi), and so is cos(x) for half an odd n. Pi comes in pieces so short that n times each is exact,
+// which holds for |x| <= kSinLimit. Lanes beyond it, which are rare, go to the C library.
 template <class T>
 inline constexpr T kSinLimit = sizeof(T) == 4 ? 0x1p13 : 0x1p22;
 
-template <class V>
+template <bool Cosine = false, class V>
 inline V sin(V x) {
   using T = Element<V>;
   using Whole = Vec<typename FloatBits<T>::Integer>;
@@ -156,8 +156,9 @@ inline V sin(V x) {
   constexpr T kSecond = sizeof(T) == 4 ? 0x1.fb4p-11 : 0x1.10b461p-29;
   constexpr T kRest = sizeof(T) == 4 ? kPi - kFirst - kSecond : 0x1.a62633145c06ep-57;
   constexpr int kTerms = sizeof(T) == 4 ? 7 : 11;
-  const V shifted = fma(x, splat<V>(T(1 / kPi)), splat<V>(FloatBits<T>::kRounder));
-  const V n = shifted - FloatBits<T>::kRounder;
+  const V shifted = Cosine ? fma(x, splat<V>(T(1 / kPi)), splat<V>(0.5)) + FloatBits<T>::kRounder
+                           : fma(x, splat<V>(T(1 / kPi)), splat<V>(FloatBits<T>::kRounder));
+  const V n = Cosine ? shifted - FloatBits<T>::kRounder - T(0.5) : shifted - FloatBits<T>::kRounder;
   const V r = fma(n, splat<V>(-kRest), fma(n, splat<V>(-kSecond), fma(n, splat<V>(-kFirst), x)));
   V series = splat<V>(T(inverse_factorial(2 * kTerms - 1)));
   each_constant<kTerms - 1>([&](auto i) {
@@ -168,11 +169,36 @@ inline V sin(V x) {
   V result = bits_as<V>(bits_as<Whole>(series * r) ^ odd_sign);
   if (any(bits_as<Ints>(abs(x) > kSinLimit<T>))) [[unlikely]] {
     for (int lane = 0; lane < kLanesOf<V>; ++lane) {
-      if (x[lane] > kSinLimit<T> || x[lane] < -kSinLimit<T>) result[lane] = static_cast<T>(__builtin_sin(x[lane]));
+      if (x[lane] > kSinLimit<T> || x[lane] < -kSinLimit<T>)
+        result[lane] = static_cast<T>(Cosine ? __builtin_cos(x[lane]) : __builtin_sin(x[lane]));
     }
   }
   return result;
 }
+
+// ln(2^n m) = n ln(2) + 2 atanh((m - 1) / (m + 1)), for an m within a factor of sqrt(2) of 1.
+inline Floats log(Floats x) {
+  constexpr int32_t kRootOfHalf = 0x3F3504F3;
+  constexpr float kInfinity = __builtin_inff();
+  const Ints is_subnormal = x < 0x1p-126F;
+  const Ints bits = bits_as<Ints>(is_subnormal ? x * 0x1p23F : x);
+  const Ints exponent = (bits - kRootOfHalf) >> 23;
+  const Floats f = bits_as<Floats>(bits - (exponent << 23)) - 1.0F;
+  const Floats s = f / (f + 2.0F);
+  const Floats z = s * s;
+  const Floats tail = z * (2.0F / 3 + z * (2.0F / 5 + z * (2.0F / 7 + z * (2.0F / 9))));
+  const Floats n = convert<Floats>(exponent - (is_subnormal & 23));
+  const Floats result = n * 0x1.63p-1F + (f - (s * (f - tail) + n * 2.12194440e-4F));
+  const Floats others = x == 0.0F ? splat<Floats>(-kInfinity) : x < 0.0F ? splat<Floats>(__builtin_nanf("")) : x;
+  return (x > 0.0F) & (x < kInfinity) ? result : others;
+}
+
+inline Floats with_sign_of(Floats magnitude, Floats x) {
+  return bits_as<Floats>((bits_as<Ints>(magnitude) & INT32_MAX) | (bits_as<Ints>(x) & INT32_MIN));
+}
+
+// Ties go to the even number.
+inline Floats round(Floats x) { return abs(x) < 0x1p23F ? with_sign_of(abs(x) + 0x1p23F - 0x1p23F, x) : x; }
 
 // For activations: x is held to +-60, beyond which they are flat, and subnormals would be slow.
 template <Rounding R>
@@ -254,6 +280,15 @@ inline Floats normal_cdf(Floats x) {
   unroll<4>([&](auto i) { series = multiply_add<R>(series, t, splat<Floats>(kSeries[i + 1] * kDensityAtZero)); });
   const Floats tail = series * t * bounded_exp<R>(x * x * -0.5F);
   return x < 0.0F ? tail : 1.0F - tail;
+}
+
+// Near 0 the distribution function would cancel, and Taylor's series is short.
+inline Floats erf(Floats x) {
+  const Floats z = x * x;
+  const Floats series =
+      1.0F - z * (1.0F / 3 - z * (1.0F / 10 - z * (1.0F / 42 - z * (1.0F / 216 - z * (1.0F / 1320)))));
+  const Floats far = 1.0F - 2.0F * normal_cdf<Rounding::fastest>(abs(x) * -1.41421356F);
+  return z < 0.25F ? x * 1.12837917F * series : with_sign_of(far, x);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

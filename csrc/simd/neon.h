@@ -25,6 +25,10 @@ inline Ints widen(LaneBytes bytes) {
   return bits_as<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bits_as<uint32_t>(bytes))))));
 }
 
+inline Floats from_bfloat16(LaneHalves halves) { return bits_as<Floats>(vshll_n_u16(bits_as<uint16x4_t>(halves), 16)); }
+inline Floats from_float16(LaneHalves halves) { return vcvt_f32_f16(bits_as<float16x4_t>(halves)); }
+inline Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+
 inline LaneBytes narrow(Ints value) {
   const uint16x4_t halves = vmovn_u32(bits_as<uint32x4_t>(value));
   return bits_as<LaneBytes>(vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0));

@@ -23,6 +23,8 @@ inline Doubles min(Doubles a, Doubles b) { return _mm_min_pd(a, b); }
 
 inline Ints widen(LaneBytes bytes) { return bits_as<Ints>(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(bits_as<int>(bytes)))); }
 
+inline Floats sqrt(Floats x) { return _mm_sqrt_ps(x); }
+
 inline LaneBytes narrow(Ints value) {
   return bits_as<LaneBytes>(_mm_cvtsi128_si32(_mm_shuffle_epi8(raw(value), _mm_set1_epi32(0x0c080400))));
 }

@@ -32,6 +32,7 @@ using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Ints = Vec<int32_t>;
 using LaneBytes = VecOf<uint8_t, kLanes<int32_t>>;  // one byte for each lane of Ints
+using LaneHalves = VecOf<uint16_t, kLanes<int32_t>>;
 
 // Calls body(0) ... body(Count - 1) with no loop left, so that arrays stay in registers.
 template <int Count, class Body>
@@ -149,6 +150,27 @@ inline V min(V a, V b) {
 template <std::same_as<LaneBytes> V>
 inline Ints widen(V bytes) {
   return convert<Ints>(convert<VecOf<uint16_t, kLanes<int32_t>>>(bytes));
+}
+
+template <std::same_as<LaneHalves> V>
+inline Floats from_bfloat16(V halves) {
+  return bits_as<Floats>(convert<Ints>(halves) << 16);
+}
+
+template <std::same_as<LaneHalves> V>
+inline Floats from_float16(V halves) {
+  constexpr int32_t kExponents = (127 - 15) << 23;  // between the two biases
+  const Ints bits = convert<Ints>(halves);
+  const Ints size = bits & 0x7FFF;
+  const Ints normal = (size << 13) + kExponents + ((size >= 0x7C00) & kExponents);
+  const Ints subnormal = bits_as<Ints>(convert<Floats>(size) * 0x1p-24F);
+  return bits_as<Floats>((size < 0x400 ? subnormal : normal) | (bits >> 15 << 31));
+}
+
+template <std::same_as<Floats> V>
+inline V sqrt(V x) {
+  unroll<kLanesOf<V>>([&](int lane) { x[lane] = __builtin_sqrtf(x[lane]); });
+  return x;
 }
 
 // Keeps the low byte of each lane.

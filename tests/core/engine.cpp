@@ -6,7 +6,6 @@
 #include <map>
 #include <random>
 
-#include "engine/layers.h"
 #include "engine/run.h"
 #include "ops/settings.h"
 #include "ops/targets.h"
@@ -16,9 +15,9 @@ namespace {
 
 std::mt19937 generator(1);  // NOLINT(bugprone-random-generator-seed)
 
-// An inverted residual block, a gate, two branches that are joined, a shuffle, a head, and the steps that have no
-// filter.
-constexpr std::string_view kProgram = R"(torch_ext program 2
+// An inverted residual block, a gate, two branches that are joined, a shuffle, a head, and the operators that have no
+// filter. It is of format version 2, and so tests that translation too.
+constexpr std::string_view kLayers = R"(torch_ext program 2
 input
 conv inputs=0 weight=0 stride=1,1 padding=1,1,1,1 dilation=1,1 groups=1 activation=relu,0,0
 conv inputs=1 weight=1 bias=2 stride=1,1 padding=0,0,0,0 dilation=1,1 groups=1 activation=clamp,0,6
@@ -52,22 +51,57 @@ output inputs=15 planar=1
 output inputs=18 planar=0
 output inputs=19 planar=0)";
 
+// The operators between layers.
+constexpr std::string_view kGlue = R"(torch_ext program 3
+input
+constant
+constant
+constant
+constant
+constant
+constant
+constant
+conv inputs=%0 weight=%1 stride=1,1 padding=1,1,1,1
+reshape inputs=%8 axis=2 count=2 shape=-1
+permute inputs=%9 order=0,2,1
+arange start=0 end=%10.1 step=2
+elementwise expression=%11,negate dtype=int64
+gather inputs=%10 indices=%12 axis=1 out_of_range=wraps
+reduce inputs=%13 axis=2 function=max indices=1
+reduce inputs=%10 axis=1 function=mean
+elementwise expression=%10,%16,subtract,%10,0.0,less,%10,exp,1.5,where,multiply dtype=float32
+concat inputs=%17,%13,%17 axis=1
+slice inputs=%18 axis=1 start=1 end=-1 step=2
+elementwise expression=%19 dtype=bfloat16
+select inputs=%7 axis=0 index=3
+select inputs=%21 axis=0 index=-2
+pad inputs=%19,%22 padding=30,34,-1,2
+linear inputs=%23 weight=%7
+expand inputs=%16 shape=-1,5,-1
+permute inputs=%25 order=0,2,1
+matmul inputs=%10,%26
+reduce inputs=%27 axis=1 function=cumsum
+output inputs=%14
+output inputs=%15
+output inputs=%20
+output inputs=%24 order=0,2,1
+output inputs=%28)";
+
 void expect(bool holds, const char* what) {
   if (holds) return;
   std::printf("the engine fails: %s\n", what);
   std::exit(1);
 }
 
-struct Tensor {
-  explicit Tensor(const std::vector<int64_t>& sizes)
-      : info{{Dtype::float32, sizes}, {}}, values(elements_of(info.shape)) {
+// An image lies channels-last.
+struct Floats {
+  explicit Floats(const Dims& sizes) : values(product_of(sizes)) {
     for (float& value : values) value = std::uniform_real_distribution<float>(-0.3F, 0.3F)(generator);
-    info.layout =
-        sizes.size() == 2 ? Layout{{sizes[1]}} : Layout{dense_strides(extents_of(info.shape), info.shape.channels())};
-    info.data = values.data();
+    const Dims order = sizes.size() == 4 ? order_with_last(4, 1) : contiguous_order(sizes.size());
+    tensor = {Dtype::float32, sizes, strides_for(sizes, order), {}};
   }
 
-  TensorInfo info;
+  Tensor tensor;
   std::vector<float> values;
 };
 
@@ -86,29 +120,33 @@ void on_one_thread(int64_t parts, Threads::Body body, const void* state) {
 class Network {
  public:
   Network() {
-    for (const std::vector<int64_t>& sizes : std::initializer_list<std::vector<int64_t>>{
+    for (const Dims& sizes : std::initializer_list<Dims>{
              {16, 3, 3, 3}, {48, 16, 1, 1}, {48}, {48, 1, 3, 3}, {16, 48, 1, 1}, {16, 16, 3, 3}, {10, 80}}) {
-      weights_.tensors.push_back(tensors_.emplace_back(sizes).info);
+      tensors_.push_back(weights_.emplace_back(sizes).tensor);
+      data_.push_back(weights_.back().values.data());
     }
-    weights_.packings = [this](int64_t index, const std::string& use) {
-      return packings_.try_emplace({index, use}, std::make_shared<PackedWeights>()).first->second;
-    };
   }
 
-  Plan plan(std::string_view text, const Tensor& input, const Threads& threads) const {
-    return make_plan(current_context(threads), read_program(text), {input.info}, weights_);
+  Plan plan(const Program& program, const Floats& input, const Threads& threads) {
+    const auto packings = [this](int64_t index, const std::string& use) {
+      return packings_.try_emplace({index, use}, std::make_shared<PackedWeights>()).first->second;
+    };
+    return make_plan(current_context(threads), program, {input.tensor}, {}, {tensors_, data_, packings});
   }
 
  private:
+  std::vector<Floats> weights_;
   std::vector<Tensor> tensors_;
+  std::vector<const void*> data_;
   std::map<std::pair<int64_t, std::string>, std::shared_ptr<PackedWeights>> packings_;
-  Weights weights_;
 };
 
-std::vector<std::vector<float>> results(const Plan& plan, Tensor& input, const Threads& threads, bool in_arena) {
-  std::vector<std::vector<float>> outputs;
+using Results = std::vector<std::vector<std::byte>>;
+
+Results results(const Plan& plan, Floats& input, const Threads& threads, bool in_arena) {
+  Results outputs;
   std::vector<void*> tensors{input.values.data()};
-  for (const Output& output : plan.outputs) tensors.push_back(outputs.emplace_back(elements_of(output.shape)).data());
+  for (const Tensor& output : plan.outputs) tensors.push_back(outputs.emplace_back(output.bytes()).data());
   run_plan(threads, plan, tensors, {nullptr, in_arena ? nullptr : make_buffer});
   return outputs;
 }
@@ -117,12 +155,13 @@ struct Failing final : Layer {
   void run(int64_t, const Buffers&) const override { throw std::bad_alloc(); }
 };
 
-void check_threads(const Network& network, const std::vector<int64_t>& sizes) {
-  Tensor input(sizes);
+void check_threads(Network& network, std::string_view text, const Dims& sizes) {
+  const Program program = read_program(text, {4});
+  Floats input(sizes);
   const Threads alone{1, on_one_thread};
   const Threads team{3, on_real_threads};
-  const auto expected = results(network.plan(kProgram, input, alone), input, alone, false);
-  Plan plan = network.plan(kProgram, input, team);
+  const auto expected = results(network.plan(program, input, alone), input, alone, false);
+  Plan plan = network.plan(program, input, team);
   expect(results(plan, input, {3, on_one_thread}, true) == expected, "fewer threads than asked for");
   auto other_caller = std::async(std::launch::async, [&] { return results(plan, input, team, true); });
   expect(results(plan, input, team, true) == expected && other_caller.get() == expected, "two callers");
@@ -138,18 +177,19 @@ void check_threads(const Network& network, const std::vector<int64_t>& sizes) {
 }
 
 // Returns whether the program still ran.
-bool check_damage(const Network& network) {
+bool check_damage(Network& network, std::string_view whole) {
   constexpr std::string_view kLetters = "0123456789012345678901234567890123456789,= \n-";
-  std::string text(kProgram);
+  std::string text(whole);
   size_t at = generator() % text.size();
   if (generator() % 4 != 0) at = std::min(text.find_first_of("0123456789", at), text.size() - 1);
   text.replace(at, generator() % 8 == 0 ? generator() % 40 : 1, 1, kLetters[generator() % kLetters.size()]);
-  Tensor input({1, 3, 3, 4});
+  Floats input({1, 3, 3, 4});
   const Threads alone{1, on_one_thread};
   try {
-    results(network.plan(text, input, alone), input, alone, false);
+    const Program program = read_program(text, {4});
+    results(network.plan(program, input, alone), input, alone, false);
     return true;
-  } catch (const std::invalid_argument&) {
+  } catch (const std::logic_error&) {  // an invalid argument, or an index out of range
     return false;
   }
 }
@@ -159,13 +199,17 @@ bool check_damage(const Network& network) {
 
 int main() {  // NOLINT(bugprone-exception-escape)
   using namespace torch_ext;
-  const engine::Network network;
+  engine::Network network;
   for (const std::string& target : supported_targets()) {
     force_target(target);
-    for (const int64_t size : {2, 9, 40}) engine::check_threads(network, {size == 9 ? 2 : 1, 3, size, size / 2 + 1});
+    for (const int64_t size : {2, 9, 40}) {
+      for (const std::string_view text : {engine::kLayers, engine::kGlue})
+        engine::check_threads(network, text, {size == 9 ? 2 : 1, 3, size, size / 2 + 1});
+    }
   }
   int ran = 0;
-  for (int round = 0; round < 1500; ++round) ran += engine::check_damage(network) ? 1 : 0;
+  for (int round = 0; round < 1500; ++round)
+    ran += engine::check_damage(network, round % 2 == 0 ? engine::kLayers : engine::kGlue) ? 1 : 0;
   std::printf("engine: the same bits on any threads; %d of 1500 damaged programs ran, and the rest were refused\n",
               ran);
   return ran > 0 && ran < 1500 ? 0 : 1;

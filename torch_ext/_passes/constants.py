@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torch_ext._passes import aliases, nodes
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.facts import facts
 
 
 def _is_foldable(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     if node.op != "call_function":
         return node.op == "get_attr"
-    must_run = node.meta.get("pinned") or nodes.varies(node)
+    must_run = facts(node).pinned or nodes.varies(node)
     return not must_run and all(source in values for source in node.all_input_nodes)
 
 
@@ -22,15 +23,15 @@ def fold_constants(graph: fx.Graph) -> None:
             value = nodes.run(node, values)
             values[node] = value.detach() if isinstance(value, Tensor) and node.op != "get_attr" else value
             folded.append(node)
-            if any(source.meta.get("learned") for source in node.all_input_nodes):
+            if any(facts(source).learned for source in node.all_input_nodes):
                 for holder in (node, *(aliases.group_of(node) if nodes.written(node) else ())):
-                    holder.meta["learned"] = True
+                    facts(holder).learned = True
         else:
             known = {source: values[source] for source in node.all_input_nodes if source in values}
-            changing = [source for source in known if source.meta.get("last_write", source) > node]
+            changing = [source for source in known if (facts(source).last_write or source) > node]
             known |= {source: known[source].clone() for source in changing}
             nodes.substitute(node, known)
-            node.meta["literals"] = [value for source, value in known.items() if not source.meta.get("learned")]
+            facts(node).literals += tuple(value for source, value in known.items() if not facts(source).learned)
         for source in dying[node]:
             values.pop(source, None)
     for node in reversed(folded):

@@ -1,4 +1,4 @@
-"""Takes the activations, batch norms and arithmetic that `fuse` left, into the step before them where it can."""
+"""Takes activations, batch norms, biases and residuals into the epilogue of the node before them."""
 
 import math
 from typing import Any
@@ -6,98 +6,95 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_ext._passes import nodes, steps, views
-from torch_ext._passes.activations import ACTIVATIONS, ADD, DIV, MUL, SUB
-from torch_ext._passes.nodes import NO_NEIGHBOUR, require
+from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
+from torch_ext._ir import engine
+from torch_ext._lowering import images, norms
+from torch_ext._lowering.activations import ACTIVATIONS, ADD, MUL, activation_of
+from torch_ext._passes import sink_views
 
 aten = torch.ops.aten
 WEIGHTED = ("conv", "transposed_conv", "linear")
-BINARY: dict[Any, str] = {ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
-END_IN_AN_ACTIVATION = (*WEIGHTED, *BINARY.values(), "pass", "layer_norm", "rms_norm", "group_norm")
-MORE_ACTIVATIONS: dict[Any, Any] = {
-    aten.tanh.default: lambda _: ("tanh", 0.0, 0.0),
-    aten.mish.default: lambda _: ("mish", 0.0, 0.0),
-    aten.elu.default: lambda a: ("elu", a["alpha"] if (a["scale"], a["input_scale"]) == (1, 1) else None, 0.0),
-}
+END_IN_AN_ACTIVATION = (*WEIGHTED, "affine", "layer_norm", "rms_norm", "group_norm")
+RESHAPES = (aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int)
 
 
-def _is_near_engine(value: Any) -> bool:
-    """An image lies as the engine's do, and rows come from it."""
-    if nodes.calls(value, aten.slice.Tensor):
-        return _is_near_engine(nodes.first_input(value))
-    return steps.is_channels_last(value) if steps.is_image(value) else nodes.is_ours(value)
-
-
-def is_open(source: Any, node: fx.Node, kinds: Any, *used: str) -> bool:
-    """True for a step of these kinds that only `node` reads, with no activation yet and none of these fields."""
-    fields = steps.sole_source(source, node, *kinds)
+def _is_open(source: Any, node: fx.Node, kinds: Any, *used: str) -> bool:
+    """True for a node of these kinds that only `node` reads, with no activation yet and none of these fields."""
+    fields = engine.sole_source(source, node, *kinds)
     return fields is not None and not fields.keys() & {"activation", "slopes", *used}
 
 
-def _joined_or_alone(node: fx.Node, source: fx.Node, joins: bool, **fields: Any) -> fx.Node:
-    if joins:
-        return steps.extended(source, node, **fields)
-    steps.require_float(source)
-    require(_is_near_engine(source), NO_NEIGHBOUR)
-    return steps.add_step(node, "pass", [source], **fields)
+def _channels_are_second(layer: fx.Node) -> bool:
+    axis = -1 if engine.kind(layer) == "linear" else nodes.arguments(layer).get("axis", 1)
+    return nodes.has_sure_rank(layer) and axis % len(nodes.shape(layer)) == 1
 
 
-def _activation(node: fx.Node) -> fx.Node:
-    name, *numbers = (ACTIVATIONS | MORE_ACTIVATIONS)[node.target](node.kwargs)
-    require(
-        all(type(each) in (int, float) and math.isfinite(each) for each in numbers),
-        "it lacks a finite, constant bound",
-    )
-    require(name != "clamp" or numbers[0] <= numbers[1], "its bounds cross")
+def join_activation(node: fx.Node) -> fx.Node | None:
     source = nodes.first_input(node)
-    return _joined_or_alone(
-        node, source, is_open(source, node, END_IN_AN_ACTIVATION), activation=[name, *map(float, numbers)]
+    return (
+        engine.extended(source, node, activation=activation_of(node))
+        if _is_open(source, node, END_IN_AN_ACTIVATION)
+        else None
     )
 
 
-def _prelu(node: fx.Node) -> fx.Node:
-    source, slopes = nodes.first_input(node), node.kwargs["weight"]
-    steps.require_constant(slopes)
-    assert isinstance(slopes, Tensor)
-    if views.is_signal(source):
-        return views.on_image(node, _prelu)
-    require(slopes.numel() == 1 or steps.channel_dim(source) == 1, NO_NEIGHBOUR)
-    kinds = (*WEIGHTED, "pass", *["group_norm"] * (slopes.numel() == 1))
-    return _joined_or_alone(node, source, is_open(source, node, kinds, "gate"), slopes=slopes)
+def join_per_channel(node: fx.Node) -> fx.Node | None:
+    """A batch norm, or a PReLU."""
+    source, fields = nodes.first_input(node), norms.per_channel_fields(node)
+    if "slopes" not in fields:
+        joins = _is_open(source, node, (*WEIGHTED, "affine"), "residual", "scale", "statistics", "gate")
+    elif fields["slopes"].numel() == 1:
+        return (
+            engine.extended(source, node, **fields)
+            if _is_open(source, node, (*WEIGHTED, "affine", "group_norm"), "gate")
+            else None
+        )
+    else:
+        joins = _is_open(source, node, (*WEIGHTED, "affine"), "gate")
+    return engine.extended(source, node, **fields) if joins and _channels_are_second(source) else None
 
 
-def batch_norm_fields(node: fx.Node) -> dict[str, Any]:
-    values: Any = node.kwargs
-    statistics = [values["running_mean"], values["running_var"]]
-    require(not values["training"], "it takes its statistics from the batch")
-    steps.require_constant(*statistics, values["weight"], values["bias"])
-    return {
-        "statistics": statistics,
-        "scale": values["weight"],
-        "shift": values["bias"],
-        "epsilon": float(values["eps"]),
-    }
+def _join_sum(node: fx.Node) -> fx.Node | None:
+    a, b, alpha = nodes.arguments(node).values()
+    if alpha != 1 or not all(map(engine.is_float, (a, b))) or a is b:
+        return None
+    if isinstance(b, Tensor):
+        is_bias = b.shape == nodes.shape(a)[-1:] and _is_open(a, node, ["linear"], "bias", "residual", "statistics")
+        return engine.extended(a, node, bias=b) if is_bias else None
+    if not nodes.shape(a) == nodes.shape(b) == nodes.shape(node):
+        return None
+    other, source = sorted([a, b])
+    return engine.extended(source, node, residual=other) if _is_open(source, node, WEIGHTED, "residual") else None
 
 
-def _batch_norm(node: fx.Node) -> fx.Node:
-    source, fields = nodes.first_input(node), batch_norm_fields(node)
-    if views.is_signal(source):
-        return views.on_image(node, _batch_norm)
-    require(steps.channel_dim(source) == 1, NO_NEIGHBOUR)
-    joins = is_open(source, node, ("conv", "transposed_conv", "pass"), "residual", "scale", "statistics", "gate")
-    return _joined_or_alone(node, source, joins, **fields)
+def _below_views(rule: nodes.Rule) -> nodes.Rule:
+    def apply(node: fx.Node) -> Any:
+        takes_channels = node.target is aten.prelu.default and not images.is_signal(nodes.first_input(node))
+        if takes_channels or (view := sink_views.sink_view(node)) is None:
+            return rule(node)
+        nodes.apply(rule, nodes.first_input(view))
+        return view
+
+    return apply
 
 
-def _quick_gelu(node: fx.Node) -> fx.Node | None:
-    """x * sigmoid(x * factor)"""
-    a, b = node.kwargs.values()
-    for x, gate in ((a, b), (b, a)):
-        inner: Any = nodes.first_input(gate) if nodes.calls(gate, aten.sigmoid.default) else None  # type: ignore[arg-type]
-        if nodes.calls(inner, MUL) and inner.kwargs["self"] is x and type(factor := inner.kwargs["other"]) is float:
-            is_alone = list(gate.users) == [node] and list(inner.users) == [gate]  # type: ignore[union-attr]
-            if is_alone and steps.is_float(x) and math.isfinite(factor):
-                return steps.add_step(node, "pass", [x], activation=["quick_gelu", factor, 0.0])
-    return None
+def _without_flattening(node: fx.Node) -> fx.Node | None:
+    """`addmm` and batch norm take two dimensions, so models flatten their tokens around them. The engine need not."""
+    inner, sizes = nodes.first_input(node), nodes.shape(node)
+    is_linear = engine.kind(inner) == "linear" and "residual" not in inner.kwargs
+    if not (is_linear or nodes.calls(inner, aten.batch_norm.default)) or len(inner.users) > 1:
+        return None
+    flat = engine.source(inner) if is_linear else nodes.first_input(inner)
+    if not nodes.calls(flat, *RESHAPES) or nodes.shape(inner)[1:] != sizes[-1:]:
+        return None
+    source = nodes.first_input(flat)
+    if not nodes.has_sure_rank(source) or nodes.shape(source) != (*sizes[:-1], nodes.shape(flat)[-1]):
+        return None
+    if is_linear:
+        return nodes.add(inner, inner.target, **{**inner.kwargs, "inputs": [source]}, sizes=sizes)
+    joins = _is_open(source, flat, ["linear"], "residual", "scale", "statistics") and list(flat.users) == [inner]
+    return engine.extended(source, inner, **norms.per_channel_fields(inner)) if joins else None
 
 
 def _operand(node: Any, target: Any, number: float) -> Any:
@@ -114,70 +111,59 @@ def _tanh_gelu(node: fx.Node) -> fx.Node | None:
     x, tanh = _operand(half, MUL, 0.5), _operand(gate, ADD, 1)
     is_tanh = nodes.calls(tanh, aten.tanh.default)
     total: Any = _operand(nodes.first_input(tanh), MUL, math.sqrt(2 / math.pi)) if is_tanh else None
-    if not nodes.calls(total, ADD) or not steps.is_float(x) or total.kwargs["alpha"] != 1:
+    if not nodes.calls(total, ADD) or not engine.is_float(x) or total.kwargs["alpha"] != 1:
         return None
     cubed = _operand(_operand(total.kwargs["other"], MUL, 0.044715), aten.pow.Tensor_Scalar, 3)
-    if total.kwargs["self"] is not x or cubed is not x:
-        return None
-    step = steps.add_step(node, "pass", [x], activation=["gelu_tanh", 0.0, 0.0])
-    step.meta["label"] = "gelu"
-    return step
+    return (
+        nodes.add(node, aten.gelu.default, x, approximate="tanh") if total.kwargs["self"] is x and cubed is x else None
+    )
 
 
-def _lone_activation(source: Any, node: fx.Node) -> tuple[Any, Any]:
-    """The operand before an activation that only `node` reads, and that activation."""
-    fields = steps.sole_source(source, node, "pass")
-    if (
-        fields is None
-        or fields.keys() != {"inputs", "activation"}
-        or len(fields["inputs"]) > 1
-        or len(source.users) > 1
-    ):
-        return source, None
-    return fields["inputs"][0], fields["activation"]
-
-
-def _late_activation(node: fx.Node) -> fx.Node | None:
-    """One that was found before its step existed."""
-    source, activation = node.kwargs["inputs"][0], node.kwargs.get("activation")  # type: ignore[index]
-    if node.kwargs["kind"] == "pass" and activation and is_open(source, node, END_IN_AN_ACTIVATION):
-        return steps.extended(source, node, activation=activation)  # type: ignore[arg-type]
+def _quick_gelu(node: fx.Node) -> fx.Node | None:
+    """x * sigmoid(x * factor), after a layer."""
+    a, b = nodes.arguments(node).values()
+    for x, gate in ((a, b), (b, a)):
+        inner: Any = nodes.first_input(gate) if nodes.calls(gate, aten.sigmoid.default) else None
+        if (
+            not nodes.calls(inner, MUL)
+            or inner.kwargs["self"] is not x
+            or type(factor := inner.kwargs["other"]) is not float
+        ):
+            continue
+        is_alone = list(gate.users) == [node] and list(inner.users) == [gate] and set(nodes.readers(x)) == {node, inner}
+        is_open = engine.kind(x) in WEIGHTED and not x.kwargs.keys() & {"activation", "slopes"} and engine.is_float(x)
+        if is_alone and is_open and math.isfinite(factor):
+            nodes.update(x, activation=["quick_gelu", factor, 0.0])
+            facts(x).fused += ("quick_gelu",)
+            return x
     return None
 
 
-def _arithmetic(node: fx.Node) -> fx.Node:
-    a, b = (node.kwargs[name] for name in ("self", "other"))
-    require(node.kwargs.get("alpha", 1) == 1, "it scales its operand")
-    require(all(isinstance(each, Tensor) or nodes.shape(each) for each in (a, b)), NO_NEIGHBOUR)
-    steps.require_float(a, b)
-    whole: list[Any] = [each for each in (a, b) if nodes.shape(each) == nodes.shape(node)]
-    feeds_a_norm = not steps.is_image(node) and any(user.target is aten.layer_norm.default for user in node.users)
-    require(feeds_a_norm or any(map(_is_near_engine, whole)), NO_NEIGHBOUR)
-    if node.target is ADD and len(whole) == 2 and a is not b:
-        other, source = sorted(whole)
-        if is_open(source, node, WEIGHTED, "residual"):
-            return steps.extended(source, node, residual=other)
-    (a, left), (b, right) = _lone_activation(a, node), _lone_activation(b, node)
-    return steps.add_step(node, BINARY[node.target], [a, b], left=left, right=right)
+def _pool_first(pool: fx.Node) -> fx.Node | None:
+    """An average and a 1x1 convolution commute, and the convolution has less to do after it. DenseNet has these."""
+    conv, window = engine.source(pool), nodes.arguments(pool)
+    if not _is_open(conv, pool, ["conv"], "residual") or len(conv.users) > 1:
+        return None
+    weight, stride, padding = (conv.kwargs[name] for name in ("weight", "stride", "padding"))
+    is_pointwise = weight.shape[2:] == (1, 1) and set(stride) == {1} and not any(padding)
+    if not is_pointwise or any(window["padding"]) or set(window["stride"]) == {1}:
+        return None
+    batch, _, *pixels = nodes.shape(pool)
+    sizes = (batch, nodes.shape(engine.source(conv))[1], *pixels)
+    pooled = nodes.add(pool, pool.target, **{**window, "inputs": conv.kwargs["inputs"]}, sizes=sizes)
+    moved = nodes.add(conv, conv.target, **{**conv.kwargs, "inputs": [pooled]}, sizes=nodes.shape(pool))
+    pool.prepend(moved)
+    return moved
 
 
-def _below_views(rule: nodes.Rule) -> nodes.Rule:
-    """A constant would have to be reshaped, and so stored twice."""
-
-    def apply(node: fx.Node) -> Any:
-        if any(isinstance(value, Tensor) for value in node.kwargs.values()) or (view := views.sink_view(node)) is None:
-            return rule(node)
-        nodes.apply(rule, nodes.first_input(view))
-        return view
-
-    return apply
-
-
-PATTERNS: dict[Any, nodes.Rule] = {MUL: lambda node: _quick_gelu(node) or _tanh_gelu(node)}
-RULES: dict[Any, nodes.Rule] = {
-    **dict.fromkeys([*ACTIVATIONS, *MORE_ACTIVATIONS], _below_views(_activation)),
-    **dict.fromkeys(BINARY, _below_views(_arithmetic)),
-    aten.prelu.default: _prelu,
-    aten.batch_norm.default: _batch_norm,
-    steps.engine_step: _late_activation,
+PATTERNS: nodes.Rules = {
+    MUL: lambda node: _quick_gelu(node) or _tanh_gelu(node),
+    engine.Operator("avg_pool"): _pool_first,
+}
+RULES: nodes.Rules = {
+    **dict.fromkeys(ACTIVATIONS, _below_views(join_activation)),
+    **dict.fromkeys([aten.batch_norm.default, aten.prelu.default], _below_views(join_per_channel)),
+    ADD: _below_views(_join_sum),
+    **dict.fromkeys(RESHAPES, _without_flattening),
+    **dict.fromkeys([aten.permute.default, aten.unsqueeze.default], sink_views.cancel_views),
 }

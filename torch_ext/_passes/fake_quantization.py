@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_ext._passes import nodes
+from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
 
 FAKE = torch.ops.aten.fake_quantize_per_tensor_affine.default
 TERMS = ("scale", "zero_point", "quant_min", "quant_max")
 
 
 def _calls(node: Any, name: str) -> bool:
-    is_free = isinstance(node, fx.Node) and not node.meta.get("pinned")
+    is_free = isinstance(node, fx.Node) and not facts(node).pinned
     return is_free and str(node.target) == f"quantized_decomposed.{name}_per_tensor.default"
 
 

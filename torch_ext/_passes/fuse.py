@@ -1,10 +1,9 @@
-"""Fuses elementwise work into the layer before it, or else into one elementwise pass.
+"""Folds per-channel arithmetic into the weights of the layer before it, or else into one `affine` node.
 
-Each of our layers ends in the same three stages: a per-channel scale and shift, a residual, an
-activation. A step joins a layer if that layer has not yet used a later stage.
+Each of our layers ends in the same three stages: a per-channel scale and shift, a residual, an activation. A node joins
+a layer if that layer has not yet used a later stage.
 """
 
-import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_ext._library import ops
-from torch_ext._passes import nodes
-from torch_ext._passes.activations import ACTIVATIONS, ADD, ARITHMETIC, DIV, MUL
-from torch_ext._passes.nodes import NO_NEIGHBOUR, Leave, require
-from torch_ext._passes.simplify import CASTS, drop_cast
+from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
+from torch_ext._fx.nodes import Unsupported, require
+from torch_ext._ir import engine
+from torch_ext._lowering.activations import ADD, ARITHMETIC, COMMON, DIV, MUL, activation_of
+from torch_ext._lowering.elementwise import CASTS
+from torch_ext._passes.glue import NO_NEIGHBOUR
+from torch_ext._passes.simplify import drop_cast
 
 aten = torch.ops.aten
-CONV, TRANSPOSED, PASS = ops.fused_conv2d.default, ops.fused_conv_transpose2d.default, ops.fused_elementwise.default
-OPEN_ENDED = (CONV, TRANSPOSED, PASS, ops.fused_linear.default)
+OPEN_ENDED = ("conv", "transposed_conv", "affine", "linear")
 PADS = (aten.pad.default, aten.constant_pad_nd.default)
 # ATen operators that give a channels-last result for a channels-last input, beside the pointwise ones.
 KEEP_LAYOUT = (
     *(aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.adaptive_avg_pool2d),
     *(aten.pad, aten.constant_pad_nd, aten.group_norm, aten.prelu, aten.slice, aten.chunk, aten.split),
     *(aten.split_with_sizes, aten.cat, aten.pixel_shuffle, aten.batch_norm, aten.fake_quantize_per_tensor_affine),
-    *(activation.overloadpacket for activation in ACTIVATIONS),
+    *(activation.overloadpacket for activation in COMMON),
 )
 
 
@@ -38,19 +39,23 @@ class Affine:
 
 
 def _is_channels_last(node: Any) -> bool:
-    return isinstance(node, fx.Node) and node.meta.get("channels_last", False)
+    return isinstance(node, fx.Node) and facts(node).channels_last
 
 
 def _note_layout(node: fx.Node) -> None:
     keeps = node.target is operator.getitem or nodes.packet(node) in KEEP_LAYOUT
     keeps = keeps or nodes.has_tag(node, torch.Tag.pointwise)
     keeps = keeps or (node.target in CASTS and nodes.dtype(node) == nodes.dtype(nodes.first_input(node)))
-    is_image = nodes.is_ours(node) and len(nodes.shape(node)) == 4
-    node.meta["channels_last"] = is_image or (keeps and any(map(_is_channels_last, node.all_input_nodes)))
+    is_image = nodes.is_ours(node) and len(nodes.shape(node)) == 4 and engine.kind(node) != "linear"
+    facts(node).channels_last = is_image or (keeps and any(map(_is_channels_last, node.all_input_nodes)))
 
 
 def _channel_dim(node: fx.Node) -> int:
-    return 1 if len(nodes.shape(node)) == 4 and nodes.has_sure_rank(node) else len(nodes.shape(node)) - 1
+    return (
+        1
+        if len(nodes.shape(node)) == 4 and nodes.has_sure_rank(node) and engine.kind(node) != "linear"
+        else len(nodes.shape(node)) - 1
+    )
 
 
 def _per_channel(value: Any, like: fx.Node) -> Tensor:
@@ -73,47 +78,38 @@ def _per_channel(value: Any, like: fx.Node) -> Tensor:
 
 def _open_layer(source: Any, node: fx.Node) -> bool:
     """True if `source` is one of our layers, has no activation yet, and only `node` reads its values."""
-    if not nodes.calls(source, *OPEN_ENDED) or nodes.dtype(source) != nodes.dtype(node):
+    if engine.kind(source) not in OPEN_ENDED or nodes.dtype(source) != nodes.dtype(node):
         return False
-    return nodes.readers(source) == [node] and source.kwargs["activation"] == "none"
+    return nodes.readers(source) == [node] and "activation" not in source.kwargs
 
 
-def _new_pass(node: fx.Node, *sources: Any) -> fx.Node:
-    """An elementwise pass with no stage used, where the data is channels-last already."""
+def _new_affine(node: fx.Node, *sources: Any) -> fx.Node:
+    """One with no stage used, where the data is channels-last already."""
     require(all(isinstance(source, fx.Node) for source in sources), "one of its inputs is a constant")
     for each in (node, *sources):
         nodes.require_dtype(each, torch.float32)
         nodes.require_sure_rank(each)
         require(len(nodes.shape(each)) == 4, NO_NEIGHBOUR)
     require(any(map(_is_channels_last, sources)), NO_NEIGHBOUR)
-    layer = nodes.add(node, PASS, list(sources), None, None, None, None)
-    layer.meta["fused"] = ()
-    return layer
-
-
-def _absorb(layer: fx.Node, node: fx.Node, **changes: Any) -> fx.Node:
-    nodes.update(layer, **changes)
-    layer.meta["fused"] = (*layer.meta.get("fused", ()), nodes.packet(node).__name__)
-    layer.meta["channels_last"] = len(nodes.shape(layer)) == 4
-    return layer
+    return engine.add(node, "affine", list(sources), axis=1)
 
 
 def _fuse_affine(node: fx.Node, source: fx.Node, affine: Affine) -> fx.Node:
     channels = nodes.shape(source)[_channel_dim(source)] if nodes.shape(source) else None
     require(channels is not None and nodes.is_fixed(channels), NO_NEIGHBOUR)
-    fixed_terms = not any(isinstance(source.kwargs.get(term), fx.Node) for term in ("weight", "bias", "scale"))
-    joins = fixed_terms and source.kwargs.get("residual") is None and _open_layer(source, node)
-    layer = source if joins else _new_pass(node, source)
+    joins = _open_layer(source, node) and not source.kwargs.keys() & {"residual", "gate"}
+    is_narrow = joins and nodes.arguments(source).get("weight", torch.empty(0)).element_size() < 4
+    require(not is_narrow, "its layer keeps its 16-bit weights")
+    layer = source if joins else _new_affine(node, source)
     ones = torch.ones(int(channels), dtype=torch.float64)  # type: ignore[arg-type]
     scale = ones if affine.scale is None else ones * affine.scale
-    values: Any = layer.kwargs
-    factor, term = ("scale", "shift") if "scale" in values else ("weight", "bias")
-    shift = (0 if values[term] is None else values[term]) * scale + (0 if affine.shift is None else affine.shift)
-    old = ones if values[factor] is None else values[factor]
-    scaled = old * (scale.view(1, -1, 1, 1) if layer.target is TRANSPOSED else scale.view(-1, *[1] * (old.dim() - 1)))
+    values, factor = nodes.arguments(layer), "scale" if engine.kind(layer) == "affine" else "weight"
+    shift = values.get("bias", 0) * scale + (0 if affine.shift is None else affine.shift)
+    old, is_transposed = values.get(factor, ones), engine.kind(layer) == "transposed_conv"
+    scaled = old * (scale.view(1, -1, 1, 1) if is_transposed else scale.view(-1, *[1] * (old.dim() - 1)))
     scaled, shift = scaled.to(nodes.dtype(node)), shift.to(nodes.dtype(node))
     require(scaled.isfinite().all() and shift.isfinite().all(), "folding it would leave a weight that is not finite")
-    return _absorb(layer, node, **{factor: scaled, term: shift})
+    return engine.extended(layer, node, **{factor: scaled, "bias": shift})
 
 
 def _fuse_batch_norm(node: fx.Node) -> fx.Node:
@@ -140,15 +136,11 @@ def _fuse_constant(node: fx.Node, source: Any, other: Any) -> fx.Node:
 
 
 def _fuse_activation(node: fx.Node) -> fx.Node:
-    name, low, high = ACTIVATIONS[node.target](node.kwargs)
-    bounds = [value for value in (low, high) if isinstance(value, int | float) and math.isfinite(value)]
-    require(len(bounds) == 2, "it lacks a finite, constant bound")
-    require(name != "clamp" or low <= high, "its bounds cross")
-    if name not in ("relu", "clamp", "leaky_relu"):
+    source, activation = nodes.first_input(node), activation_of(node)
+    if activation[0] not in ("relu", "clamp", "leaky_relu"):
         nodes.require_dtype(node, torch.float32)
-    source = nodes.first_input(node)
-    layer = source if _open_layer(source, node) else _new_pass(node, source)
-    return _absorb(layer, node, activation=name, low=float(low), high=float(high))
+    layer = source if _open_layer(source, node) else _new_affine(node, source)
+    return engine.extended(layer, node, activation=activation)
 
 
 def _fuse_residual(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node:
@@ -157,14 +149,14 @@ def _fuse_residual(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node:
     require(nodes.dtype(a) == nodes.dtype(b), "its operands differ in dtype")
     nodes.require_sure_rank(a, b)
     for source, other in sorted([(a, b), (b, a)], key=lambda pair: pair[0] < pair[1]):
-        if _open_layer(source, node) and source.kwargs.get("residual", "absent") is None:
+        if _open_layer(source, node) and engine.kind(source) != "transposed_conv" and "residual" not in source.kwargs:
             if source > other:
-                return _absorb(source, node, residual=other)
+                return engine.extended(source, node, residual=other)
             if len(source.users) == 1:  # nothing reads its size, so it can wait for the residual
                 node.prepend(source)
-                return _absorb(source, node, residual=other)
+                return engine.extended(source, node, residual=other)
     first, second = (a, b) if _is_channels_last(a) else (b, a)
-    return _absorb(_new_pass(node, first), node, residual=second)
+    return engine.extended(_new_affine(node, first), node, residual=second)
 
 
 def _fuse_gate(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node:
@@ -173,8 +165,8 @@ def _fuse_gate(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node:
     for image, gate in ((a, b), (b, a)):
         is_gate = nodes.shape(gate) == (*nodes.shape(node)[:2], 1, 1) and nodes.dtype(gate) == torch.float32
         if is_gate and nodes.shape(image) == nodes.shape(node) and _is_channels_last(image):
-            return _absorb(_new_pass(node, image), node, scale=gate)
-    raise Leave("it multiplies two tensors, and neither is a gate for the channels of a layer")
+            return engine.extended(_new_affine(node, image), node, gate=gate)
+    raise Unsupported("it multiplies two tensors, and neither is a gate for the channels of a layer")
 
 
 def _fuse_arithmetic(node: fx.Node) -> fx.Node:
@@ -191,28 +183,21 @@ def _fuse_concatenation(node: fx.Node) -> fx.Node:
     require(node.kwargs["dim"] in (1, -3), "it joins along another dimension than the channels")
     if len(sources) == 1 and nodes.is_ours(sources[0]):
         return sources[0]
-    return _absorb(_new_pass(node, *sources), node)
+    return engine.extended(_new_affine(node, *sources), node)
 
 
 def _fold_padding(conv: fx.Node) -> None:
-    pad: Any = conv.kwargs["input"]
+    pad: Any = engine.source(conv)
     if not nodes.calls(pad, *PADS):
         return
     sides = [*pad.kwargs["pad"], 0, 0]
     is_zero = pad.kwargs.get("mode", "constant") == "constant" and pad.kwargs["value"] in (None, 0)
     if not (is_zero and all(isinstance(side, int) and side >= 0 for side in sides) and not any(sides[4:])):
-        pad.meta["left"] = "it is no fixed border of zeros"
         return
     left, right, top, bottom = [*sides, 0, 0][:4]
     own: Any = conv.kwargs["padding"]
-    own = list(own) * (4 // len(own))
     padding = [a + b for a, b in zip(own, (top, left, bottom, right), strict=True)]
-    nodes.update(conv, input=nodes.first_input(pad), padding=padding)
-    conv.meta["fused"] = (*conv.meta.get("fused", ()), "pad")
-
-
-def _keep_for_a_convolution(node: fx.Node) -> None:
-    raise Leave(NO_NEIGHBOUR)
+    engine.extended(conv, pad, inputs=[nodes.first_input(pad)], padding=padding)
 
 
 def _as_silu(node: fx.Node) -> fx.Node | None:
@@ -222,16 +207,12 @@ def _as_silu(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def respell(graph: fx.Graph) -> None:
-    nodes.apply_rules(graph, {MUL: _as_silu})
-
-
-RULES: dict[Any, nodes.Rule] = {
-    CONV: _fold_padding,
+PATTERNS: nodes.Rules = {MUL: _as_silu}
+RULES: nodes.Rules = {
+    engine.Operator("conv"): _fold_padding,
     aten.cat.default: _fuse_concatenation,
     aten.batch_norm.default: _fuse_batch_norm,
-    **dict.fromkeys(PADS, _keep_for_a_convolution),
-    **dict.fromkeys(ACTIVATIONS, _fuse_activation),
+    **dict.fromkeys(COMMON, _fuse_activation),
     **dict.fromkeys(ARITHMETIC, _fuse_arithmetic),
     **dict.fromkeys(CASTS, drop_cast),  # once its argument is one of our layers, whose dtype is sure
 }

@@ -5,13 +5,13 @@ such memory begins at an `own` node, which lays it out as PyTorch did, and the v
 they run as the model wrote them, and so share what they shared there, at every size.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 
-from torch_ext._capture.errors import NotCapturable
-from torch_ext._passes import aliases, nodes
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.errors import NotCapturable
+from torch_ext._fx.facts import describe, facts
+from torch_ext._lowering.resize import picks_pixels_by_layout
 
 aten = torch.ops.aten
 REINTERPRET = (aten.view.dtype, aten.view_as_complex.default)
@@ -26,22 +26,15 @@ def own(input: Tensor, order: list[int]) -> Tensor:
     return own(input.permute(order), sorted(order)).permute([order.index(dim) for dim in sorted(order)])
 
 
-def is_contiguous(node: fx.Node) -> bool:
-    """True for an `own` node whose memory lies in the order of its dimensions."""
-    order: Any = node.args[1] if node.target is own else None
-    return order is not None and order == sorted(order)
-
-
 def _pinned(node: fx.Node, reason: str) -> fx.Node:
-    node.meta |= {"pinned": True, "left": reason}
+    facts(node).pinned, facts(node).left = True, reason
     return node
 
 
 def _owned(node: fx.Node, before: fx.Node, reason: str) -> fx.Node:
     with node.graph.inserting_before(before):
-        result = node.graph.call_function(own, (node, list(node.meta["memory"].order)))
-    result.meta = {**node.meta, "shares_memory": False, "written": reason == WRITTEN}
-    return _pinned(result, reason)
+        result = node.graph.call_function(own, (node, list(facts(node).memory.order)))  # type: ignore[union-attr]
+    return _pinned(describe(result, node, shares_memory=False, written=reason == WRITTEN), reason)
 
 
 def _is_returned(node: fx.Node) -> bool:
@@ -79,14 +72,13 @@ def _fence_readers(pinned: list[fx.Node], last_write: fx.Node) -> None:
     """A pass may move a reader, so each reads a node that stays put: a copy, if a write is still to come."""
     for node in pinned:
         for reader in nodes.readers(node):
-            if reader.op == "output" or reader.meta.get("pinned") or reader in pinned:
+            if reader.op == "output" or facts(reader).pinned or reader in pinned:
                 continue
             if aliases.parents(reader) or nodes.written(reader):  # a view of other memory, such as `expand_as`
                 _pinned(reader, WRITTEN)
                 continue
             fence = nodes.add(reader, aten.clone.default if reader < last_write else aten.alias.default, node)
-            fence.meta = {**node.meta, "shares_memory": False, "fence": True}
-            nodes.substitute(reader, {node: fence})
+            nodes.substitute(reader, {node: describe(fence, node, shares_memory=False, fence=True)})
 
 
 def _replay_for_outputs(bases: list[fx.Node], outputs: list[fx.Node]) -> None:
@@ -97,7 +89,7 @@ def _replay_for_outputs(bases: list[fx.Node], outputs: list[fx.Node]) -> None:
     below = {node for base in bases for node in aliases.descendants(base)} - set(bases)
     for node in sorted(below & {node for output in outputs for node in aliases.ancestors(output)}):
         with graph.inserting_before(end):
-            copies[node] = _pinned(graph.node_copy(node, lambda source: copies.get(source, source)), RETURNED)
+            copies[node] = _pinned(nodes.copy_into(graph, node, lambda source: copies.get(source, source)), RETURNED)
     nodes.substitute(end, copies)
 
 
@@ -128,10 +120,10 @@ def _merged_inputs(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:
 def keep_layouts_that_decide_values(graph: fx.Graph) -> None:
     """Random numbers fill a tensor in the order of its memory, and nearest resizing picks its pixels by it."""
     for node in list(graph.nodes):
-        if node.meta.get("pinned") or not (_fills_by_layout(node) or picks_pixels_by_layout(node)):
+        if facts(node).pinned or not (_fills_by_layout(node) or picks_pixels_by_layout(node)):
             continue
         for source in node.all_input_nodes:
-            if len(nodes.shape(source)) > 1 and "memory" in source.meta and not _is_given(source):
+            if len(nodes.shape(source)) > 1 and facts(source).memory and not _is_given(source):
                 nodes.substitute(node, {source: _owned(source, node, DECIDES)})
 
 
@@ -139,14 +131,8 @@ def _fills_by_layout(node: fx.Node) -> bool:
     return nodes.draws(node) and not nodes.written(node)
 
 
-def picks_pixels_by_layout(node: fx.Node) -> bool:
-    """PyTorch's kernel for channels-last images differs where such a factor leaves a size as it is, or doubles it."""
-    factors: Any = node.kwargs.get("scale_factors") if "upsample_nearest" in str(node.target) else None
-    return any(type(each) is float and 1 < each < 3 and 0 < each % 1 < 0.5 for each in factors or ())
-
-
 def _is_given(node: fx.Node) -> bool:
-    return node.op != "call_function" or node.meta.get("pinned", False)
+    return node.op != "call_function" or facts(node).pinned
 
 
 def isolate(graph: fx.Graph) -> None:
@@ -160,7 +146,7 @@ def isolate(graph: fx.Graph) -> None:
         anchors = [*outputs, *targets, *reinterpreted]
         if variables.isdisjoint(group):  # `constants` runs the writes
             for node in group:
-                node.meta["last_write"] = max(writers, default=node)
+                facts(node).last_write = max(writers, default=node)
             if outputs:
                 _replay_for_outputs(outputs if len(outputs) == 1 else _bases(group, outputs, []), outputs)
         elif writers or reinterpreted:
@@ -192,7 +178,7 @@ def owners_that_copy(graph: fx.Graph) -> set[fx.Node]:
         roots = [each for each in above if not aliases.parents(each)]
         of_constant = not above or any(map(aliases.may_view_a_constant, above))
         foreign = any(root.op == "placeholder" or root.target is own or root in claimed for root in roots)
-        read_too = node.meta["written"] and any(len(nodes.readers(each)) > 1 for each in above)
+        read_too = facts(node).written and any(len(nodes.readers(each)) > 1 for each in above)
         if of_constant or foreign or read_too:
             result.add(node)
         else:

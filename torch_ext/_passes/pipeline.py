@@ -1,36 +1,67 @@
-"""The passes, in order."""
+"""The passes, in order. Every precision and every form runs this one list."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import fx
 
-from torch_ext._passes.certainty import note_dtypes, note_ranks
+from torch_ext._fx import nodes
+from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
+from torch_ext._passes import epilogues, expressions, fake_quantization, fuse, gathers, simplify, sink_views, templates
 from torch_ext._passes.constants import fold_constants
-from torch_ext._passes.fake_quantization import join_quantizers
-from torch_ext._passes.fuse import fuse, respell
+from torch_ext._passes.glue import lower_glue
 from torch_ext._passes.isolate import isolate, keep_layouts_that_decide_values
-from torch_ext._passes.lower import lower_layers
-from torch_ext._passes.simplify import simplify
-from torch_ext._passes.windows import lower_windows
+from torch_ext._passes.precision import mark_int16
+from torch_ext._passes.sizes import compute_sizes_from_inputs
+from torch_ext._passes.static_types import note_dtypes, note_ranks
+from torch_ext._passes.widen import widen
 from torch_ext._passes.writes import undo_writes
 
-PASSES: list[Callable[[fx.Graph], None]] = [
+
+def _by_rules(*tables: nodes.Rules) -> Callable[[fx.Graph], None]:
+    """One walk, in which each rule sees what the others have made of its inputs."""
+    return partial(nodes.apply_rules, rules={target: rule for table in tables for target, rule in table.items()})
+
+
+PASSES: dict[str, Callable[[fx.Graph], None]] = {
     # Until `isolate` has run, no node may move and no layout may change.
-    note_dtypes,
-    note_ranks,
-    undo_writes,
-    isolate,
-    keep_layouts_that_decide_values,
-    fold_constants,
-    join_quantizers,
-    lower_windows,
-    simplify,
-    lower_layers,
-    respell,
-    fuse,
-]
+    "note dtypes": note_dtypes,
+    "note ranks": note_ranks,
+    "undo writes": undo_writes,
+    "isolate": isolate,
+    "keep layouts that decide values": keep_layouts_that_decide_values,
+    "fold constants": fold_constants,
+    "widen": widen,
+    "join fake quantizers": fake_quantization.join_quantizers,
+    # The layers that have an int8 form, and what folds into them.
+    "lower images": _by_rules(convolution.IMAGE_RULES),
+    "simplify": _by_rules(simplify.RULES),
+    "lower linear layers": _by_rules(matmuls.LINEAR_RULES, sink_views.RULES),
+    "find SiLU": _by_rules(fuse.PATTERNS),
+    "fuse": fuse.fuse,
+    "use single operators": _by_rules(convolution.SINGLE_OPERATOR_RULES),
+    "lower other windows": _by_rules(convolution.VOLUME_RULES, convolution.OTHER_RULES),
+    "find patterns": _by_rules(epilogues.PATTERNS, templates.RULES),
+    "fuse epilogues": _by_rules(epilogues.RULES),
+    "choose precision": mark_int16,  # `quantize` calibrates the graph here, and rewrites it
+    # The other layers.
+    "decompose": _by_rules(views.DECOMPOSITIONS),
+    "compute sizes from inputs": compute_sizes_from_inputs,
+    "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),
+    "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
+    "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
+    "gather windows": _by_rules(gathers.RULES),
+    # What lies between them.
+    "lower glue": lower_glue,
+    "compute more sizes from inputs": compute_sizes_from_inputs,
+    "fuse expressions": _by_rules(expressions.RULES),
+}
+FOLDING, BEFORE_PRECISION, PRECISION = "fold constants", "fuse epilogues", "choose precision"
 
 
-def run_passes(graph: fx.Graph) -> None:
-    for each in PASSES:
-        each(graph)
+def run_passes(graph: fx.Graph, after: str | None = None, until: str | None = None) -> fx.Graph:
+    """From the one behind `after` to `until` itself. It changes the graph, and returns it."""
+    names = list(PASSES)
+    for name in names[names.index(after) + 1 if after else 0 : names.index(until) + 1 if until else None]:
+        PASSES[name](graph)
+    return graph

@@ -1,4 +1,4 @@
-"""Marks the nodes whose products the engine may round to int16. The late passes hand the mark on."""
+"""Marks the nodes whose matrix multiplications the engine may round to int16. Later passes hand the mark on."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -6,16 +6,21 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from torch_ext._passes import nodes
+from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
+from torch_ext._ir import engine
 
 aten = torch.ops.aten
 PRECISIONS = ("float32", "int16")
-ROUNDABLE_STEPS = ("conv", "linear", "transposed_conv", "attention")
+ROUNDABLE = ("conv", "linear", "transposed_conv", "attention")
 
 
 class Quantizer(Protocol):
     def finish(self, graph: fx.Graph) -> tuple[fx.Graph, Callable[..., Any] | None]:
-        """The graph to run after the passes and, while it calibrates, a function that runs it."""
+        """Takes a graph whose constants are folded. Gives it finished and, while it calibrates, its runner."""
+
+    def calibrated_weights(self, submodules: Any) -> dict[str, int] | None:
+        """Their checksums, by path."""
 
 
 Precision = str | Quantizer
@@ -28,12 +33,13 @@ def check_precision(action: str, precision: Any) -> None:
         )
 
 
-def set_precision(graph: fx.Graph, precision: str) -> None:
+def mark_int16(graph: fx.Graph) -> None:
+    """In float32, the marks are dropped from the finished programs."""
     for node in graph.nodes:
-        node.meta["int16"] = precision == "int16" and not may_round_an_offset(node)
+        facts(node).int16 = not may_round_an_offset(node)
 
 
 def may_round_an_offset(node: fx.Node) -> bool:
     """True for a layer between the caller's tensor and a norm, which would leave only the error of an offset there."""
     is_normalized = any(nodes.packet(user) in (aten.group_norm, aten.instance_norm) for user in node.users)
-    return is_normalized and getattr(nodes.first_input(node), "op", "") == "placeholder"
+    return is_normalized and engine.kind(node) is not None and getattr(engine.source(node), "op", "") == "placeholder"

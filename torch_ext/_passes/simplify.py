@@ -5,18 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_ext._passes import nodes
-from torch_ext._passes.certainty import has_sure_dtype
+from torch_ext._fx import nodes
+from torch_ext._lowering.elementwise import CASTS
 
 aten = torch.ops.aten
-CASTS = (
-    aten.to.dtype,
-    aten.to.dtype_layout,
-    aten.to.device,
-    aten.to.other,
-    aten._to_copy.default,
-    aten.type_as.default,
-)
 
 
 def drop_cast(node: fx.Node) -> Any:
@@ -26,7 +18,7 @@ def drop_cast(node: fx.Node) -> Any:
     )
     nodes.require(str(values.get("device") or "cpu") == "cpu", "it leaves the CPU")
     keeps_any = values.get("dtype") is None and "other" not in values
-    is_sure = has_sure_dtype(node) and has_sure_dtype(source)
+    is_sure = nodes.has_sure_dtype(node) and nodes.has_sure_dtype(source)
     nodes.require(keeps_any or is_sure, "an input of another dtype would need it")
     return source
 
@@ -41,7 +33,7 @@ def _as_reshape(node: fx.Node) -> fx.Node:
     return nodes.add(node, aten.reshape.default, *node.kwargs.values())
 
 
-RULES = {
+RULES: nodes.Rules = {
     **dict.fromkeys(CASTS, drop_cast),
     aten.contiguous.default: nodes.first_input,
     aten.clone.default: _drop_clone,
@@ -49,7 +41,3 @@ RULES = {
     aten._unsafe_view.default: _as_reshape,
     aten.view_as.default: lambda node: nodes.add(node, aten.reshape_as.default, *node.kwargs.values()),
 }
-
-
-def simplify(graph: fx.Graph) -> None:
-    nodes.apply_rules(graph, RULES)

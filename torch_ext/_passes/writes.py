@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_ext._capture.errors import NotCapturable
-from torch_ext._passes import aliases, nodes
-from torch_ext._passes.certainty import has_sure_dtype
+from torch_ext import _torch_compat as compat
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.errors import NotCapturable
+from torch_ext._fx.facts import facts
 
 aten = torch.ops.aten
-IN_PLACE_VIEWS = (aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.swapaxes_, aten.swapdims_)
 READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.sym_storage_offset)
 UNTAGGED_POINTWISE = (aten.relu6, aten.hardtanh, aten.leaky_relu, aten.hardsigmoid, aten.hardswish, aten.masked_fill)
 
@@ -19,7 +19,7 @@ def _plain_form(target: Any) -> Any:
     """Found by its arguments, since the overloads of `pow_` and `pow` have different names."""
 
     def arguments(overload: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+        return [(each.name, str(each.type)) for each in compat.schema_of(overload).arguments]
 
     name = target.overloadpacket.__name__
     packet = getattr(aten, name[:-1], None) if target.namespace == "aten" and name.endswith("_") else None
@@ -52,15 +52,15 @@ def _undo_write(node: fx.Node) -> None:
     on_meta = {
         source: torch.empty([1] * len(nodes.shape(source)), dtype=nodes.dtype(source), device="meta")
         if nodes.dtype(source)
-        else source.meta["type"](1)
+        else (facts(source).python_type or int)(1)
         for source in node.all_input_nodes
     }
     result = nodes.add(node, plain, **node.kwargs)
-    result.meta["dtype"] = nodes.run(result, on_meta).dtype
-    result.meta["sure_dtype"] = all(map(has_sure_dtype, node.all_input_nodes))
+    facts(result).dtype = nodes.run(result, on_meta).dtype
+    facts(result).sure_dtype = all(map(nodes.has_sure_dtype, node.all_input_nodes))
     tensors = [source for source in node.all_input_nodes if nodes.dtype(source)]
-    if nodes.dtype(result) != nodes.dtype(node) or (len(tensors) > 1 and not result.meta["sure_dtype"]):
-        if has_sure_dtype(target):
+    if nodes.dtype(result) != nodes.dtype(node) or (len(tensors) > 1 and not facts(result).sure_dtype):
+        if nodes.has_sure_dtype(target):
             result = nodes.add(node, aten.to.dtype, result, nodes.dtype(node))
         else:
             result = nodes.add(node, aten.type_as.default, result, target)
@@ -69,7 +69,7 @@ def _undo_write(node: fx.Node) -> None:
 
 def undo_writes(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if nodes.packet(node) in IN_PLACE_VIEWS:
+        if nodes.packet(node) in aliases.IN_PLACE_VIEWS:
             # Later nodes read this one, and other views keep their own sizes.
             if nodes.first_input(node).op != "call_function":
                 raise NotCapturable("forward changes the shape of an input or a buffer in place")

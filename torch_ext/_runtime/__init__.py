@@ -1,1 +1,1 @@
-"""Graph to program, and the modules that users get."""
+"""From a graph to programs, and the modules that users get."""

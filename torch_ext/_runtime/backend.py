@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
-from torch._dynamo.exc import SkipFrame
 
-from torch_ext._capture.dynamo import trace
-from torch_ext._capture.dynamo_frame import TracedFrame
-from torch_ext._capture.errors import Mistraced, NotCapturable
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend.dynamo import trace
+from torch_ext._frontend.dynamo_frame import TracedFrame
+from torch_ext._fx.errors import Mistraced, NotCapturable
 from torch_ext._passes.precision import check_precision
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight, warn_of
 from torch_ext._runtime.gradient import with_gradient
@@ -28,7 +28,9 @@ def compile_graph(module: fx.GraphModule, examples: list[Any], options: Any = No
     except NotCapturable as error:
         warn_of(error)
         if isinstance(error, Mistraced):
-            raise SkipFrame(str(error)) from None  # the function runs as Python, and those that it calls are compiled
+            raise compat.SkipFrame(
+                str(error)
+            ) from None  # the function runs as Python, and those that it calls are compiled
         return module.forward
 
     def run(*values: Any) -> Any:

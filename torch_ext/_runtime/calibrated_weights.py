@@ -1,4 +1,4 @@
-"""Tells whether a model that was quantized in place still has the weights that its ranges were measured with."""
+"""Tells whether a model that was quantized in place still has the weights that its scales were measured with."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 
-from torch_ext._capture.dynamo import arithmetic_bounded, described, recurrences_kept_whole, trace
-from torch_ext._capture.dynamo_frame import TracedFrame
-from torch_ext._capture.errors import TooMuchArithmetic
-from torch_ext._capture.process import generators_not_rewound, quietly
-from torch_ext._passes import report
-from torch_ext._passes.join import joined
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend.dynamo import arithmetic_bounded, described, recurrences_kept_whole, trace
+from torch_ext._frontend.dynamo_frame import TracedFrame
+from torch_ext._frontend.process import generators_not_rewound, quietly
+from torch_ext._fx.errors import TooMuchArithmetic
+from torch_ext._runtime import report
+from torch_ext._runtime.compile_statistics import CompileStatistics, GraphRecord
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
 from torch_ext._runtime.gradient import why_not_repeatable, with_gradient
-from torch_ext._runtime.ledger import GraphRecord, Ledger
 
 DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -51,16 +50,16 @@ def _fresh_entry() -> Any:
 class Captures:
     """Dynamo holds on to its backends for good, so `close` must let go of everything."""
 
-    def __init__(self, name: str, ledger: Ledger) -> None:
+    def __init__(self, name: str, statistics: CompileStatistics) -> None:
         self.count = 0
-        self._name, self._ledger = name, ledger
+        self._name, self._statistics = name, statistics
         self._entries = [_fresh_entry()]  # the last one is in use
         self._graphs: list[CompiledGraph] = []
         self._dynamic: bool | None = None  # None frees the sizes that have been seen to vary
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """MISSED if no graph fits the call."""
-        before = set_eval_frame(False)  # type: ignore[arg-type]  # runs a graph whose guards hold, and makes none
+        before = compat.set_eval_frame(False)  # runs a graph whose guards hold, and makes none
         try:
             return self._entries[-1](module, args, kwargs)
         except OtherKindOfWeight:  # before the graph has had any effect
@@ -68,20 +67,20 @@ class Captures:
             self._entries.append(_fresh_entry())
             return MISSED
         finally:
-            set_eval_frame(before)
+            compat.set_eval_frame(before)
 
     def capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Call it in our turn."""
         # A gradient depends on `requires_grad`, which Dynamo would not check while a module keeps its parameters.
         settings = DYNAMO_SETTINGS | {"skip_tensor_guards_with_matching_dict_tags": not torch.is_grad_enabled()}
-        config, entry = torch._dynamo.config, self._entries[-1]
+        config, entry = compat.dynamo_config, self._entries[-1]
         self.count += 1
         with (
             quietly(),
             generators_not_rewound(),
             recurrences_kept_whole(),
             config.patch({name: value for name, value in settings.items() if hasattr(config, name)}),
-            torch._dynamo.error_on_graph_break(True),
+            compat.error_on_graph_break(True),
         ):
             try:
                 with arithmetic_bounded():
@@ -96,12 +95,12 @@ class Captures:
         is_repeatable = not (frame.draws_in_python or why_not_repeatable(traced.graph))
         if not is_repeatable:
             frame.check_errors_are_not_caught(graph.graph)
-        compiled = CompiledGraph(graph, traced, self._ledger.precision_now)
+        compiled = CompiledGraph(graph, traced, self._statistics.precision_now)
         fast = with_gradient(compiled, graph, traced)
-        rewritten = joined(compiled.build(examples)[1])
-        record = GraphRecord(report.describe(self._name, rewritten, described(graph)), report.work_of(rewritten))
+        finished, rounds = compiled.build(examples)[1], self._statistics.precision != "float32"
+        record = GraphRecord(report.describe(self._name, finished, described(graph), rounds), report.work_of(finished))
         self._graphs.append(compiled)
-        self._ledger.add_graph(record, compiled)
+        self._statistics.add_graph(record, compiled)
 
         implied = ["_hooks_with_kwargs"]
         if not torch.is_grad_enabled():
@@ -132,6 +131,6 @@ class Captures:
     def close(self) -> None:
         self.release()
         for entry in self._entries:
-            reset_code(entry.__code__)
+            compat.reset_code(entry.__code__)
             entry.__globals__.clear()
         vars(self).clear()

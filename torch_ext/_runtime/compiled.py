@@ -8,19 +8,24 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torch_ext._capture.dynamo import Traced
-from torch_ext._capture.errors import NotCapturable
-from torch_ext._capture.process import for_inference
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend.dynamo import Traced
+from torch_ext._frontend.process import for_inference
+from torch_ext._fx.errors import NotCapturable
+from torch_ext._fx.layouts import storages
 from torch_ext._library import native
-from torch_ext._passes.pipeline import run_passes
-from torch_ext._passes.precision import Precision, set_precision
-from torch_ext._runtime.emit import eager_function
-from torch_ext._runtime.layouts import storages
+from torch_ext._passes.pipeline import FOLDING, run_passes
+from torch_ext._passes.precision import Precision
+from torch_ext._runtime.buffers import with_buffers
+from torch_ext._runtime.emit import Emitter
+from torch_ext._runtime.memo import Memo
+from torch_ext._runtime.partitions import drop_int16
 from torch_ext._runtime.weights import arm_barriers, arm_barriers_if_due, fingerprint, interned
 
 
@@ -75,13 +80,10 @@ class CompiledGraph:
         self._buffer_fingerprints = {n: fingerprint([weights[n]]) for n in weights.keys() & self._traced.buffers}
         with for_inference():
             graph, precision = self._traced.bound(weights), self._precision()
-            run_passes(graph)
-            if isinstance(precision, str):
-                set_precision(graph, precision)
-                function = None
-            else:
-                graph, function = precision.finish(graph)
-            function, constants = (function, []) if function else eager_function(graph)
+            run_passes(graph, until=FOLDING)
+            is_plain = isinstance(precision, str)
+            graph, function = (run_passes(graph, after=FOLDING), None) if is_plain else precision.finish(graph)  # type: ignore[union-attr]
+            function, constants = (function, []) if function else eager_function(graph, precision != "float32")
             own, views = _separated(constants, weights)
         inputs = [index for index in range(len(values)) if index not in weights]
         build = _Build(function, inputs, own, views, storages(list(weights.values())))
@@ -122,11 +124,19 @@ class CompiledGraph:
                 warn_of(error)
                 self._stays_in_pytorch = True
         was_enabled, final = torch.is_grad_enabled(), self._traced.final_grad_mode
-        torch._C._set_grad_enabled(False)
+        compat.set_grad_enabled(False)
         try:
             return self._module(*values) if build is None else build(values)
         finally:
-            torch._C._set_grad_enabled(was_enabled if final is None else final)
+            compat.set_grad_enabled(was_enabled if final is None else final)
+
+
+def eager_function(finished: fx.Graph, rounds: bool) -> tuple[Callable[..., Any], list[Tensor]]:
+    """A function for eager calls alone, and the buffers that it takes before the graph's inputs."""
+    graph, buffers = with_buffers(finished, to_be_saved=False)
+    if not rounds:
+        drop_int16(graph)
+    return partial(Emitter(graph).eager_function(), Memo()), list(buffers.values())
 
 
 def _separated(constants: list[Tensor], weights: dict[int, Tensor]) -> tuple[list[Any], list[tuple[int, int, Any]]]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_ext._capture.dynamo import Traced
-from torch_ext._capture.errors import NotCapturable
-from torch_ext._passes import aliases, nodes
+from torch_ext._frontend.dynamo import Traced
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.errors import NotCapturable
 from torch_ext._runtime.compiled import CompiledGraph
 from torch_ext._runtime.weights import fingerprint
 

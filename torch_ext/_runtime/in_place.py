@@ -1,4 +1,4 @@
-"""`optimize(model, inplace=True)`. Pickles name `attach` and `Ledger`: keep them loadable.
+"""`optimize(model, inplace=True)`. Pickles name `attach` and `CompileStatistics`: keep them loadable.
 
 Each module that holds layers gets an Accelerator in the slot that `Module.compile` uses. The outermost one that is
 called has Dynamo make one graph of its module. Where that fails, the module's own Python runs, and so calls the
@@ -15,21 +15,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.exc import TorchDynamoException
-from torch.autograd import forward_ad
-from torch.nn.modules import module as all_modules
 from torch.nn.utils.parametrize import ParametrizationList
 
-from torch_ext._capture import work
-from torch_ext._capture.copying import ACCELERATOR, SLOT, is_lazy, user_hooks
-from torch_ext._capture.errors import NotCapturable, first_line
-from torch_ext._capture.process import is_traced, our_turn
-from torch_ext._capture.progress import showing_progress
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend import multiply_adds
+from torch_ext._frontend.copying import ACCELERATOR, SLOT, is_lazy, user_hooks
+from torch_ext._frontend.process import is_traced, our_turn
+from torch_ext._frontend.progress import showing_progress
+from torch_ext._fx.errors import NotCapturable, first_line
+from torch_ext._fx.layouts import tensors_in
 from torch_ext._passes.precision import Precision
 from torch_ext._runtime.captures import MISSED, Captures, GraphRaised
-from torch_ext._runtime.layouts import tensors_in
-from torch_ext._runtime.ledger import Ledger
+from torch_ext._runtime.compile_statistics import CompileStatistics
 
 MOST_CAPTURES = 12  # of one module. Sizes that vary, a batch of one and a cache that fills each take one or two
 TRAINING = "it is in training mode"
@@ -58,11 +55,11 @@ def _is_layer(module: nn.Module) -> bool:
 def _obstacle_in_process() -> str | None:
     if torch.is_autocast_enabled("cpu"):
         return "it runs under autocast"
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if compat.is_transformed():
         return "it runs under a function transform"
-    if torch._C._len_torch_dispatch_stack():
+    if compat.dispatch_modes():
         return "it runs under a dispatch mode"
-    return "there are hooks on all modules" if all_modules._has_any_global_hook() else None
+    return "there are hooks on all modules" if compat.has_global_hooks() else None
 
 
 def _obstacle_in(root: nn.Module) -> str | None:
@@ -85,16 +82,16 @@ def _cause_of(error: BaseException) -> str:
 
 
 class Accelerator:
-    def __init__(self, module: nn.Module, name: str, ledger: Ledger) -> None:
+    def __init__(self, module: nn.Module, name: str, statistics: CompileStatistics) -> None:
         self.module: Any = weakref.ref(module)
-        self.name, self.ledger = name, ledger
-        self.captures = Captures(name, ledger)
+        self.name, self.statistics = name, statistics
+        self.captures = Captures(name, statistics)
         self._refused: dict[Any, str] = {}  # the outlines of calls that could not be captured, and why
         weakref.finalize(self, self.captures.close).atexit = False
 
     def __reduce__(self) -> Any:
         module = self.module()
-        return (type(None), ()) if module is None else (attach, (module, self.name, self.ledger))
+        return (type(None), ()) if module is None else (attach, (module, self.name, self.statistics))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -103,13 +100,13 @@ class Accelerator:
         caller = sys._getframe(1)
         module = caller.f_locals["self"] if caller.f_code.co_name == "_wrapped_call_impl" else self.module()
         if module is not self.module():
-            return attach(module, self.name, self.ledger.for_a_copy())(*args, **kwargs)
+            return attach(module, self.name, self.statistics.for_a_copy())(*args, **kwargs)
         if is_traced() or _this_thread.runs_eagerly:
             return module._call_impl(*args, **kwargs)
         if cause := TRAINING if module.training else _obstacle_in_process():
             return self._in_python(cause, args, kwargs)
         if not self.name:
-            self.ledger.follow_weights()
+            self.statistics.follow_weights()
         try:
             result = self.captures.run(module, args, kwargs) if self.captures.count else MISSED
             return self._without_a_graph(module, args, kwargs) if result is MISSED else result
@@ -140,39 +137,39 @@ class Accelerator:
         if self.captures.count < MOST_CAPTURES:
             return None
         cause = f"it has been captured {MOST_CAPTURES} times, and no graph fits this call"
-        self.ledger.warn_once(cause, f"{self.name or 'the model'} runs in Python")
+        self.statistics.warn_once(cause, f"{self.name or 'the model'} runs in Python")
         return cause
 
     def _capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, str]:
         """The result, or else MISSED and why."""
-        known = len(self.ledger.graphs)
+        known = len(self.statistics.graphs)
         for name, child in module.named_modules():
             if _is_borrowed(child):
-                attach(child, f"{self.name}.{name}".strip("."), self.ledger)
+                attach(child, f"{self.name}.{name}".strip("."), self.statistics)
         try:
             with showing_progress(self.name or type(module).__name__):
                 result, cause = self.captures.capture_and_run(module, args, kwargs), "Dynamo skips it"
-        except TorchDynamoException as error:
+        except compat.TorchDynamoException as error:
             result, cause = MISSED, _cause_of(error)
         # Dynamo's garbage holds the inputs, and after a failure the caller's frames. A tensor with a history among
         # those would stop `swap_tensors` on a weight.
         has_history = any(each.grad_fn is not None for each in tensors_in((args, kwargs)))
         if has_history or (result is MISSED and torch.is_grad_enabled()):
             gc.collect()
-        for graph in self.ledger.graphs[known:]:
+        for graph in self.statistics.graphs[known:]:
             if graph.work.theirs and not graph.work.ours:
                 (_, cause), _ = graph.work.costs.most_common(1)[0]
                 self._fall_back(cause)
         return result, cause
 
     def _fall_back(self, cause: str) -> None:
-        self.ledger.fallbacks[cause] += 1
+        self.statistics.fallbacks[cause] += 1
         if cause not in (TRAINING, LAZY):
-            self.ledger.warn_once(cause, f"{self.name or 'the model'} runs in PyTorch")
+            self.statistics.warn_once(cause, f"{self.name or 'the model'} runs in PyTorch")
 
     def _eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """It raises, or handles the error, just as the model does."""
-        self.ledger.fallbacks["an operator raised, and the call ran again in PyTorch"] += 1
+        self.statistics.fallbacks["an operator raised, and the call ran again in PyTorch"] += 1
         _this_thread.runs_eagerly = True
         try:
             return module._call_impl(*args, **kwargs)
@@ -183,22 +180,22 @@ class Accelerator:
         module = self.module()
         for key, child in list(module._modules.items()):
             if child is not None and ACCELERATOR not in vars(child):  # it may have replaced another
-                adopt(child, f"{self.name}.{key}".lstrip("."), self.ledger)
+                adopt(child, f"{self.name}.{key}".lstrip("."), self.statistics)
         result = module._call_impl(*args, **kwargs)
-        if count := work.layer_multiply_adds(module, args, result):
-            self.ledger.eager_layers.add_layer(module, cause, count)
+        if count := multiply_adds.of_layer(module, args, result):
+            self.statistics.eager_layers.add_layer(module, cause, count)
             self._fall_back(cause)
         elif not self.name and not any(ACCELERATOR in vars(child) for child in module.children()):
             self._fall_back(cause)
         elif cause != LAZY:
-            self.ledger.in_python[self.name] = cause
+            self.statistics.in_python[self.name] = cause
         return result
 
 
-def attach(module: nn.Module, name: str, ledger: Ledger) -> Accelerator:
+def attach(module: nn.Module, name: str, statistics: CompileStatistics) -> Accelerator:
     """A module leaves SLOT out of its copies and pickles, so a second attribute carries the accelerator into those."""
-    accelerator = vars(module)[SLOT] = vars(module)[ACCELERATOR] = Accelerator(module, name, ledger)
-    ledger.add_module(module, name)
+    accelerator = vars(module)[SLOT] = vars(module)[ACCELERATOR] = Accelerator(module, name, statistics)
+    statistics.add_module(module, name)
     return accelerator
 
 
@@ -213,17 +210,17 @@ def _own_accelerator(module: nn.Module) -> Accelerator | None:
 
 
 def _is_compiled_by_user(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or not isinstance(vars(module).get(SLOT), Accelerator | None)
+    return isinstance(module, compat.CompiledModule) or not isinstance(vars(module).get(SLOT), Accelerator | None)
 
 
-def adopt(module: nn.Module, name: str, ledger: Ledger) -> bool:
+def adopt(module: nn.Module, name: str, statistics: CompileStatistics) -> bool:
     """True if the module holds a layer. One that its user has compiled is left alone."""
     if isinstance(module, torch.jit.ScriptModule) or _is_compiled_by_user(module):
         return False
-    below = [adopt(child, f"{name}.{key}".lstrip("."), ledger) for key, child in module.named_children()]
+    below = [adopt(child, f"{name}.{key}".lstrip("."), statistics) for key, child in module.named_children()]
     holds_layers = any(below) or _is_layer(module)
     if holds_layers or not name:
-        attach(module, name, ledger)
+        attach(module, name, statistics)
     return holds_layers
 
 
@@ -231,8 +228,8 @@ def accelerate(model: nn.Module, precision: Precision) -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
     own = _own_accelerator(model)
-    if own is None or own.name or not isinstance(precision, str) or own.ledger.precision != precision:
-        adopt(model, "", Ledger(precision))
+    if own is None or own.name or not isinstance(precision, str) or own.statistics.precision != precision:
+        adopt(model, "", CompileStatistics(precision))
 
 
 @contextlib.contextmanager
@@ -244,13 +241,13 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
         if vars(model).get(ACCELERATOR) is not before:
             release(model)
             if before is not None:
-                adopt(model, before.name, before.ledger)
+                adopt(model, before.name, before.statistics)
         raise
 
 
 def release(model: nn.Module) -> None:
     own = _own_accelerator(model)
-    strays = list(own.ledger.modules) if own is not None and not own.name else []
+    strays = list(own.statistics.modules) if own is not None and not own.name else []
     for module in (*model.modules(), *strays):
         if (accelerator := vars(module).pop(ACCELERATOR, None)) is None:
             continue

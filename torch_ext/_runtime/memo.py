@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext import _torch_compat as compat
 from torch_ext._runtime.weights import fingerprint
 
 LARGEST_KEPT = 8 << 20  # bytes of one value
@@ -21,7 +22,7 @@ class Memo:
         return Memo, ()
 
     def __call__(self, make: Callable[..., Any], buffers: list[Tensor], used: list[int], *sizes: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
+        if compat.dispatch_modes() or torch.is_autocast_enabled("cpu"):
             return make(buffers, *sizes)
         key = sizes, torch.get_default_dtype(), fingerprint([buffers[index] for index in used])
         known = self._latest.get(make)

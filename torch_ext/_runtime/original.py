@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_ext._passes.precision import Precision, set_precision
+from torch_ext._frontend.copying import independent_copy
+from torch_ext._frontend.seeding import seeded
+from torch_ext._frontend.state import Snapshot
+from torch_ext._passes.precision import Precision
 from torch_ext._runtime.weights import fingerprint
+from torch_ext._torch_compat import TorchDispatchMode, pytree
 
 
 class _Recorder(TorchDispatchMode):
@@ -38,11 +40,9 @@ class _Recorder(TorchDispatchMode):
 
 
 class Original:
-    def __init__(
-        self, model: torch.nn.Module, buffers: list[Tensor], example: Any, precision: Precision, trace: Any
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], precision: Precision, trace: Any) -> None:
         self._model, self._buffers, self._fingerprint = model, buffers, fingerprint(buffers)
-        self._example, self._precision, self._trace = example, precision, trace
+        self._precision, self._trace = precision, trace
         self._state: Any = None
         self.changed_variable: str | None = None  # once there is one, the graph is out of date
 
@@ -50,39 +50,21 @@ class Original:
         return type(None), ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Original | None":
-        from torch_ext._capture.copying import independent_copy
-
         if not self.stands_for(self._buffers):
             return None
         buffers = copy.deepcopy(self._buffers, memo)
-        result = Original(independent_copy(self._model), buffers, self._example, self._precision, self._trace)
+        result = Original(independent_copy(self._model), buffers, self._precision, self._trace)
         result.changed_variable = self.changed_variable
         return result
 
     def stands_for(self, buffers: list[Tensor]) -> bool:
         return self._fingerprint == fingerprint(buffers)
 
-    def with_a_fixed_batch(self) -> Any:
-        """The graph that format version 1 may have made, if that held other constants than today's."""
-        from torch_ext._capture.copying import independent_copy
-        from torch_ext._capture.partition import rewrite
-        from torch_ext._capture.process import for_inference, our_turn
-        from torch_ext._runtime.build import graph_module
-
-        if self._example is None:
-            return None
-        with our_turn(), for_inference():
-            model, (args, kwargs) = independent_copy(self._model), self._example
-            part = rewrite(model, args, kwargs, fix_batch=True)
-            set_precision(part.graph, str(self._precision))
-            return graph_module(part)
-
     @torch.no_grad()
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        from torch_ext._capture.state import Snapshot
-        from torch_ext._runtime.in_place import accelerate
-
         if self._state is None:
+            from torch_ext._runtime.in_place import accelerate  # Dynamo takes seconds to import
+
             accelerate(self._model, self._precision)
             self._state = Snapshot(self._model, self._trace)
         try:
@@ -96,10 +78,6 @@ class Original:
 
         None of them may change its state.
         """
-        from torch_ext._capture.copying import independent_copy
-        from torch_ext._capture.seeding import seeded
-        from torch_ext._capture.state import Snapshot
-
         model, traces = independent_copy(self._model), []
         before = Snapshot(model, self._trace)
         for call in calls:

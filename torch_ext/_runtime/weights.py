@@ -13,20 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext import _torch_compat as compat
 from torch_ext._library import native, ops
 
 # Reading this many bytes takes about as long as a search of Python's objects.
 _next_search = 1 << 29
 
 
-def _storage(tensor: Any) -> int | None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and torch._C._has_storage(tensor)
-    return tensor.untyped_storage()._cdata if is_plain else None
-
-
 def arm_barriers(tensors: Iterable[Tensor]) -> None:
     """For tensors that no NumPy array and no DLPack capsule views."""
-    if plain := [each for each in tensors if _storage(each)]:
+    if plain := [each for each in tensors if compat.plain_storage(each)]:
         ops._arm_barriers.default(plain)
 
 
@@ -43,11 +39,11 @@ def arm_barriers_if_due() -> None:
         return
     wanted, tensors, viewed = set(native.storages_with_other_holders()), [], set()
     for tensor, is_contained in native.instances_of(Tensor):
-        if (storage := _storage(tensor)) in wanted:
+        if (storage := compat.plain_storage(tensor)) in wanted:
             tensors.append(tensor)
-            if not is_contained or (not tensor.requires_grad and tensor._use_count() > 1):
+            if not is_contained or (not tensor.requires_grad and compat.use_count(tensor) > 1):
                 viewed.add(storage)
-    arm_barriers(each for each in tensors if _storage(each) not in viewed)
+    arm_barriers(each for each in tensors if compat.plain_storage(each) not in viewed)
     if viewed:  # they may stay so for good
         _next_search += read
 
@@ -59,11 +55,11 @@ def fingerprint(weights: list[Tensor]) -> int:
 
 def forget_packings(weights: Iterable[Any]) -> None:
     """They are made again on next use. Those of all dead weights go too."""
-    native.forget_weights(list(filter(None, map(_storage, weights))))
+    native.forget_weights(list(filter(None, map(compat.plain_storage, weights))))
 
 
 def forget_packings_when_freed(weight: Tensor) -> None:
-    if (address := _storage(weight)) and address not in _awaited:
+    if (address := compat.plain_storage(weight)) and address not in _awaited:
         _awaited[address] = weakref.ref(
             weight.untyped_storage(), partial(_forget, _awaited, native.forget_weights, address)
         )
@@ -95,6 +91,5 @@ def interned(folded: Tensor) -> Tensor:
         return folded
     bits = folded.view(torch.int32) if folded.dtype == torch.float32 else folded
     known = _folded.setdefault((folded.dtype, folded.shape, folded.stride(), int(bits.sum(dtype=torch.int32))), folded)
-    # Older releases of torch need this after a weak reference has been followed.
-    known._fix_weakref()  # type: ignore[attr-defined]
+    compat.after_weak_reference(known)
     return known if known is folded or torch.equal(known.view(bits.dtype), bits) else folded

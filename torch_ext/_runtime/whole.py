@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from torch_ext._runtime.interface import PLAIN, ArgumentMismatch, Interface
+from torch_ext._frontend.interface import PLAIN, ArgumentMismatch, Interface
 from torch_ext._runtime.original import Original
+from torch_ext._torch_compat import pytree
 
 OTHER_SIZE = "a size that the first graph cannot take, and that was captured anew"
 RAISED = "an operator raised, and the model has a handler"
 
 
 class WholeModel(torch.nn.Module):
-    """Pickles of format version 1 lack these attributes, and so do the graphs of parts."""
+    """The graphs of submodules lack these attributes."""
 
     __jit_ignored_attributes__ = (
         "_interface",
@@ -23,9 +23,10 @@ class WholeModel(torch.nn.Module):
         "_lost",
         "_idle_arguments",
         "_fallbacks",
-        "_blueprint",
+        "_migration",
+        "_definition",
+        "_replacement",
         "_memo",
-        "_precisions",
     )
     _interface: Interface
     _original: Original | None = None
@@ -38,6 +39,17 @@ class WholeModel(torch.nn.Module):
                 "To keep the model's methods and submodules, use torch_ext.optimize(model, inplace=True)."
             )
         return super().__getattr__(name)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """A loader of old files may know another module that the state was made for."""
+        replacement = vars(self).get("_replacement")
+        if replacement is None or (other := replacement(state, prefix)) is None:
+            return self._load_own_state(state, prefix, *args, **kwargs)
+        self.__class__, self.__dict__ = type(other), vars(other)
+        return self._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def _load_own_state(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
 
     def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """Of a call. Its other arguments must be the example's, or be shown to change nothing."""

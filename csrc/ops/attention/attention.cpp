@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/memory.h"
-#include "ops/copy.h"
+#include "ops/half_floats.h"
 #include "ops/rounding/rounded_matrix.h"
 
 namespace torch_ext {
@@ -16,7 +16,7 @@ constexpr int64_t kMostKeys = 320;  // of a block; its keys, values and scores s
 static_assert(kMostKeys <= kLongestSection, "a causal mask shortens the run of a block, which only one section allows");
 constexpr int64_t kScoreRows = 48;  // that are scored at a time
 constexpr int64_t kMostRows = 384;  // of a task, which packs each block of keys once
-constexpr int64_t kFewQueries = 3;  // packing would cost them more than it saves
+constexpr int64_t kFewQueries = 8;  // packing would cost them more than it saves
 constexpr int64_t kOneRun = 0;
 constexpr int64_t kLine = kCacheLine / sizeof(float);
 
@@ -45,7 +45,9 @@ class Task {
         peaks_(rows.size()),
         totals_(rows.size()),
         offsets_(2 * kScoreRows) {
-    copy_matrix<float>(context, {input(0, p_.query, p_.heads, rows.begin), p_.query.token, p_.query.column},
+    copy_matrix<float>(context,
+                       {static_cast<const float*>(buffers.inputs[0]) + p_.query.at(sample, head, rows.begin),
+                        p_.query.token, p_.query.column},
                        {queries_.data(), p_.depth, 1}, rows.size(), p_.depth);
     context.rows().blend({{queries_.data()}, {p_.scale}, 1, rows.size() * p_.depth, queries_.data()});
     std::fill_n(sums_.data(), rows.size() * sums_stride_, 0.0F);
@@ -75,7 +77,7 @@ class Task {
       }
     }
     for (int64_t row = 0; row < rows_.size(); ++row) {
-      const bool is_empty = totals_[row] == 0 && (!p_.spelt_out || p_.keys == 0);
+      const bool is_empty = totals_[row] == 0 && (!p_.decomposed || p_.keys == 0);
       float* output = static_cast<float*>(buffers_.output) + p_.output.at(sample_, head_, rows_.begin + row);
       context_.rows().blend(
           {{&sums_[row * sums_stride_]}, {is_empty ? 0 : 1 / totals_[row]}, 1, p_.value_depth, output});
@@ -84,33 +86,37 @@ class Task {
 
  private:
   bool is_few() const { return p_.queries <= kFewQueries; }
-  bool reads_values_in_place() const { return is_few() && p_.value.column == 1 && sums_stride_ == p_.value_depth; }
-
-  const float* input(int index, const HeadStrides& strides, int64_t heads, int64_t token) const {
-    return static_cast<const float*>(buffers_.inputs[index]) + strides.at(sample_, head_ / (p_.heads / heads), token);
+  bool reads_values_in_place() const {
+    return is_few() && p_.value.column == 1 && sums_stride_ == p_.value_depth && p_.value_dtype == Dtype::float32;
   }
 
+  // Tokens by columns.
+  FloatMatrix input(int index, const HeadStrides& strides, Dtype dtype, int64_t heads, int64_t token) const {
+    const int64_t first = strides.at(sample_, head_ / (p_.heads / heads), token);
+    return {static_cast<const std::byte*>(buffers_.inputs[index]) + first * bytes_of(dtype), dtype, strides.token,
+            strides.column};
+  }
+  FloatMatrix keys_from(int64_t token) const { return input(1, p_.key, p_.key_dtype, p_.key_heads, token); }
+  FloatMatrix values_from(int64_t token) const { return input(2, p_.value, p_.value_dtype, p_.value_heads, token); }
+
   // Writes `depth` rows of each panel's columns, padded with zeros.
-  void pack(const Panels& panels, Strided<const float> from, int64_t depth, float* to) const {
+  void pack(const Panels& panels, const FloatMatrix& from, int64_t depth, float* to) const {
     for (int64_t panel = 0; panel < panels.count(); ++panel) {
       const Range columns = panels.columns(panel);
       float* const packed = to + columns.begin * depth;
       if (columns.size() != panels.width(panel)) std::fill_n(packed, panels.width(panel) * depth, 0.0F);
-      copy_matrix<float>(context_,
-                         {from.data + columns.begin * from.column_stride, from.row_stride, from.column_stride},
-                         {packed, panels.width(panel), 1}, depth, columns.size());
+      widen_matrix(context_, from.from(0, columns.begin), packed, panels.width(panel), depth, columns.size());
     }
   }
 
   void pack_keys(Range keys) {
     const Panels panels(kernels_, keys.size());
-    pack(panels, {input(1, p_.key, p_.key_heads, keys.begin), p_.key.column, p_.key.token}, p_.depth, keys_.data());
+    pack(panels, keys_from(keys.begin).transposed(), p_.depth, keys_.data());
     if (rounded_keys_) rounded_keys_->fill(panels, keys_.data(), p_.depth);
   }
 
   void pack_values(Range keys) {
-    pack(value_panels_, {input(2, p_.value, p_.value_heads, keys.begin), p_.value.token, p_.value.column}, keys.size(),
-         values_.data());
+    pack(value_panels_, values_from(keys.begin), keys.size(), values_.data());
     if (rounded_values_) rounded_values_->fill(value_panels_, values_.data(), keys.size());
   }
 
@@ -136,15 +142,13 @@ class Task {
   }
 
   void score_in_place(Range rows, Range keys) const {
-    Strided<const float> matrix{input(1, p_.key, p_.key_heads, keys.begin), p_.key.token, p_.key.column};
+    FloatMatrix matrix = keys_from(keys.begin);
     if (matrix.column_stride != 1) {
-      copy_matrix<float>(context_, matrix, {keys_.data(), p_.depth, 1}, keys.size(), p_.depth);
-      matrix = {keys_.data(), p_.depth, 1};
+      widen_matrix(context_, matrix, keys_.data(), p_.depth, keys.size(), p_.depth);
+      matrix = {keys_.data(), Dtype::float32, p_.depth};
     }
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      context_.floats<float>().row_dots({&queries_[row * p_.depth], matrix.data, matrix.row_stride, keys.size(),
-                                         p_.depth, &scores_[row * score_stride_]});
-    }
+    context_.rows().matvec_by_dots({queries_.data(), p_.depth, rows.size(), matrix.data, float_type(matrix.dtype),
+                                    matrix.row_stride, p_.depth, keys.size(), scores_.data(), score_stride_});
   }
 
   // As floats to add, with adjacent keys.
@@ -162,8 +166,8 @@ class Task {
     for (int64_t row = 0; p_.mask == Mask::booleans && row < count; ++row) {
       const uint8_t* flags = static_cast<const uint8_t*>(buffers_.inputs[3]) + first + row * strides.token;
       float* const terms = &mask_[row * block_];
-      const float if_true = p_.spelt_out ? -INFINITY : 0;
-      const float if_false = p_.spelt_out ? 0 : -INFINITY;
+      const float if_true = p_.decomposed ? -INFINITY : 0;
+      const float if_false = p_.decomposed ? 0 : -INFINITY;
       const auto convert = [&](auto step) {
         for (int64_t key = 0; key < keys.size(); ++key) terms[key] = flags[key * step] != 0 ? if_true : if_false;
       };
@@ -182,7 +186,7 @@ class Task {
                                   .visible = p_.causal ? rows.begin + 1 - keys.begin : keys.size(),
                                   .mask = mask.data,
                                   .mask_stride = mask.row_stride,
-                                  .mask_replaces = p_.spelt_out && p_.mask == Mask::booleans,
+                                  .mask_replaces = p_.decomposed && p_.mask == Mask::booleans,
                                   .peaks = &peaks_[own],
                                   .totals = &totals_[own],
                                   .sums = &sums_[own * sums_stride_],
@@ -205,7 +209,7 @@ class Task {
     const bool in_place = reads_values_in_place();
     for (int64_t panel = 0; panel < value_panels_.count(); ++panel) {
       const Range columns = value_panels_.columns(panel);
-      job.weights = in_place ? input(2, p_.value, p_.value_heads, keys.begin) + columns.begin
+      job.weights = in_place ? static_cast<const float*>(values_from(keys.begin).data) + columns.begin
                              : &values_[columns.begin * keys.size()];
       job.weight_stride = in_place ? p_.value.token : value_panels_.width(panel);
       job.columns = columns.size();
@@ -271,9 +275,20 @@ bool gains_from_int16(const Context& context, const Attention& p) {
   return depth * context.target->pair_cost / 2 + extra + kRowCost / vectors < depth;
 }
 
+// In a decoding step, the heads that share their keys become the queries of one head, which reads those keys once.
+Attention with_groups_as_queries(Attention p) {
+  if (p.queries != 1 || p.causal || p.key_heads != p.value_heads || p.heads == 0) return p;
+  p.queries = p.heads / p.key_heads;
+  p.heads = p.key_heads;
+  for (HeadStrides* strides : {&p.query, &p.mask_strides, &p.output})
+    strides->token = std::exchange(strides->head, strides->head * p.queries);
+  return p;
+}
+
 }  // namespace
 
 Prepared prepare_attention(const Context& context, Attention attention) {
+  attention = with_groups_as_queries(attention);
   attention.int16 = attention.int16 && gains_from_int16(context, attention);
   return std::make_unique<AttentionLayer>(context, attention);
 }

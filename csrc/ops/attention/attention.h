@@ -1,6 +1,7 @@
 // softmax(query key^T * scale + mask) value, a block of keys at a time, so that the scores are never stored.
 #pragma once
 
+#include "base/dtype.h"
 #include "ops/layer.h"
 
 namespace torch_ext {
@@ -23,11 +24,12 @@ struct Attention {
   int64_t queries = 0, keys = 0;
   int64_t depth = 0, value_depth = 0;
   HeadStrides query, key, value, mask_strides, output;
+  Dtype key_dtype = Dtype::float32, value_dtype = Dtype::float32;  // a cache may hold 16-bit floats
   Mask mask = Mask::none;
   float scale = 1;
   bool causal = false;
   // As matmul, masked_fill and softmax give it: true in a mask hides a key, and a row with none left is NaN, not 0.
-  bool spelt_out = false;
+  bool decomposed = false;
   bool int16 = false;  // its products may be rounded to that
 };
 

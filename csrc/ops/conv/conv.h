@@ -40,6 +40,7 @@ struct QuantizedConv {
   Quantization input_range;
   std::optional<Quantization> residual_range, output_range;
   Activation activation;
+  const float* slopes = nullptr;
 };
 Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer);
 

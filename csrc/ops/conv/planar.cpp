@@ -154,7 +154,7 @@ class Planar final : public ConvLayer<F> {
         epilogue.scale = scale.of(whole.scale, channels.begin + plane);
         epilogue.bias = bias.of(whole.bias, channels.begin + plane);
         if constexpr (F::kInteger) epilogue.offset = offset.of(whole.offset, channels.begin + plane);
-        if constexpr (!F::kInteger) epilogue.slopes = slopes.of(whole.slopes, channels.begin + plane);
+        epilogue.slopes = slopes.of(whole.slopes, channels.begin + plane);
         if (whole.residual != nullptr) epilogue.residual = &residual[start];
         kernels_.finish({sums + start, lanes, ceil_div(pixels, lanes), lanes, nullptr, lanes}, epilogue);
       }

@@ -27,6 +27,7 @@ Int8Plan plan_of(const Context& context, const QuantizedConv& layer) {
       std::vector<uint8_t>(layer.shape.in_channels, layer.input_range.zero_point), std::vector<int32_t>(channels, 0)});
   epilogue.scale = terms->scale.data();
   epilogue.bias = terms->bias.data();
+  epilogue.slopes = layer.slopes;
   Filter filter = layer.filter;
   filter.is_signed = true;
   filter.zero_points = terms->weight_zero_points.data();

@@ -114,6 +114,7 @@ void Pass::run_image(const Buffers& buffers, int64_t image, Range pixels, int64_
   epilogue.offset = offsets_.data();
   epilogue.scale = p.gated ? gated.data() : scales_.data();
   epilogue.bias = shifts_.data();
+  epilogue.slopes = p.slopes;
   each_block(buffers, pixels, [&](const void* data, const ElementwiseInput& input, int64_t channel, Range block) {
     const int64_t stored = (block.begin - first_stored) * stride;
     epilogue.output = static_cast<char*>(buffers.output) + stored * (p.output_quantization ? 1 : 4);

@@ -39,7 +39,7 @@ struct Elementwise {
   Activation activation;
   int64_t output_stride = 0;
   std::optional<Quantization> output_quantization = std::nullopt;
-  const float* slopes = nullptr;  // PReLU's, where nothing is quantized
+  const float* slopes = nullptr;  // PReLU's
 };
 
 // The epilogue that takes real values to an output. The caller multiplies its scale and bias by `factor`.

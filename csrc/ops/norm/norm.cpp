@@ -61,6 +61,20 @@ Prepared prepare_row_norm(const Context& context, const NormJob& job) {
   return split_layer(context, "norm", job.rows.end, work, normalize);
 }
 
+Prepared prepare_planar_group_norm(const Context& context, const GroupNorm& norm) {
+  const int64_t columns = norm.channels / norm.groups * norm.pixels;
+  return prepare_row_norm(context, {.input_stride = columns,
+                                    .output_stride = columns,
+                                    .rows = {0, norm.images * norm.groups},
+                                    .columns = columns,
+                                    .weight = norm.weight,
+                                    .bias = norm.bias,
+                                    .span = norm.pixels,
+                                    .groups = norm.groups,
+                                    .epsilon = static_cast<float>(norm.epsilon),
+                                    .activation = norm.activation});
+}
+
 int64_t GroupNorm::chunks() const { return bounded(pixels / kFewestChunkPixels, 1, kMostChunks); }
 
 Prepared prepare_group_moments(const Context& context, const GroupNorm& norm) {

@@ -24,6 +24,7 @@ struct GroupNorm {
   int64_t chunks() const;  // of an image's pixels, each with moments of its own
   int64_t moments() const { return images * chunks() * 3 * channels; }
 };
+Prepared prepare_planar_group_norm(const Context& context, const GroupNorm& norm);  // contiguous, in one layer
 Prepared prepare_group_moments(const Context& context, const GroupNorm& norm);
 Prepared prepare_group_norm(const Context& context, const GroupNorm& norm);
 

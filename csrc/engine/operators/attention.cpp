@@ -1,0 +1,107 @@
+// Query, key, value and the result are batch x heads x tokens x depth.
+#include "ops/attention/attention.h"
+
+#include "engine/planner.h"
+
+namespace torch_ext::engine {
+namespace {
+
+class AttentionOperator final : public Operator {
+ public:
+  explicit AttentionOperator(Fields& fields)
+      : inputs_(fields.tensors("inputs", 3)),
+        mask_(fields.optional_tensor("mask")),
+        factor_(fields.real("factor")),
+        causal_(fields.flag("causal")),
+        decomposed_(fields.flag("decomposed")),
+        int16_(fields.flag("int16")) {}
+
+  Shape infer(const Shapes& shapes) const override {
+    const Sizes& q = shapes.require_floats(inputs_[0]).sizes;
+    const Sizes& k = shapes[inputs_[1]].sizes;
+    const Sizes& v = shapes[inputs_[2]].sizes;
+    const auto serves_query = [&](Value value) {
+      const auto& [dtype, sizes] = shapes[value];
+      return is_floating(dtype) && sizes.size() == 4 && (sizes[0].known() == 1 || equal(sizes[0], q[0])) &&
+             at_least(sizes[1], 1) && equal(q[1] % sizes[1], 0);
+    };
+    shapes.require(
+        q.size() == 4 && serves_query(inputs_[1]) && serves_query(inputs_[2]) && equal(k[3], q[3]) && equal(k[2], v[2]),
+        "query ", shapes[inputs_[0]], ", key ", shapes[inputs_[1]], " and value ", shapes[inputs_[2]],
+        " do not fit each other");
+    if (mask_ != kNone) {
+      const Shape& mask = shapes[mask_];
+      const Shape scores{mask.dtype, {q[0], q[1], q[2], k[2]}};
+      shapes.require(mask.dtype == Dtype::float32 || mask.dtype == Dtype::boolean,
+                     "mask must have dtype float32 or bool");
+      shapes.require_like("the broadcast mask", {mask.dtype, shapes.broadcast(scores.sizes, mask.sizes)}, scores);
+    }
+    return {Dtype::float32, {q[0], q[1], q[2], v[3]}};
+  }
+
+  Dims strides(const Planner& planner, Value own) const override {
+    return planner.strides_in(own, heads_side_by_side());
+  }
+
+  void prepare(Planner& planner) const override {
+    Stage stage;
+    const auto connect = [&](Value value) {
+      stage.inputs.push_back(planner.read(value).address);
+      return head_strides(planner[value]);
+    };
+    const Tensor& key = planner[inputs_[1]];
+    const Tensor& value = planner[inputs_[2]];
+    const Dims sizes = planner[result].sizes;
+    Attention problem{.batch = sizes[0],
+                      .heads = sizes[1],
+                      .key_heads = key.sizes[1],
+                      .value_heads = value.sizes[1],
+                      .queries = sizes[2],
+                      .keys = key.sizes[2],
+                      .depth = key.sizes[3],
+                      .value_depth = sizes[3],
+                      .query = connect(inputs_[0]),
+                      .key = connect(inputs_[1]),
+                      .value = connect(inputs_[2]),
+                      .mask_strides = mask_ == kNone ? HeadStrides{} : connect(mask_),
+                      .output = {},
+                      .key_dtype = key.dtype,
+                      .value_dtype = value.dtype,
+                      .scale = static_cast<float>(factor_),
+                      .causal = causal_,
+                      .decomposed = decomposed_,
+                      .int16 = int16_};
+    if (mask_ != kNone) problem.mask = planner[mask_].dtype == Dtype::boolean ? Mask::booleans : Mask::floats;
+    const std::optional<Tensor> home = planner.home(result);
+    const Tensor& own =
+        home && home->strides[3] == 1 ? planner.write(result) : planner.write_dense(result, heads_side_by_side());
+    problem.output = head_strides(own);
+    stage.output = own.address;
+    stage.layer = prepare_attention(planner.context(), problem);
+    planner.add(std::move(stage));
+  }
+
+  double flops(const Planner& planner) const override {
+    const auto columns = static_cast<double>(planner[inputs_[0]].elements() + planner[result].elements());
+    return columns * static_cast<double>(planner[inputs_[1]].sizes[2]) * (causal_ ? 1 : 2);
+  }
+
+ private:
+  // As the linear layer after it reads them.
+  static Dims heads_side_by_side() { return {0, 2, 1, 3}; }
+
+  static HeadStrides head_strides(const Tensor& tensor) {
+    const Dims strides = tensor.broadcast_strides(4);
+    return {strides[0], strides[1], strides[2], strides[3]};
+  }
+
+  const Values inputs_;
+  const Value mask_;
+  const double factor_;
+  const bool causal_, decomposed_, int16_;
+};
+
+const Registration<AttentionOperator> kAttention("attention");
+
+}  // namespace
+}  // namespace torch_ext::engine

@@ -1,0 +1,136 @@
+#include "ops/linear/linear.h"
+
+#include "base/cpu.h"
+#include "base/memory.h"
+#include "ops/panels.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr double kLoadCost = 8;  // of fetching a vector of weights from memory, in vector multiplies
+
+FloatEpilogue<float> epilogue_for(const Linear& linear, const Buffers& buffers) {
+  FloatEpilogue<float> epilogue = linear.epilogue;
+  epilogue.output = static_cast<float*>(buffers.output);
+  epilogue.residual = static_cast<const float*>(buffers.residual);
+  return epilogue;
+}
+
+int64_t threads_for(const Context& context, const Linear& p) {
+  const double vectors = static_cast<double>(p.depth * p.columns) / context.products<Float32>().lanes;
+  return context.threads.worth(vectors * (static_cast<double>(p.rows) + kLoadCost)).count;
+}
+
+class Matvec final : public Layer {
+ public:
+  Matvec(const Context& context, const Linear& linear) : context_(context), p_(linear) {
+    threads = threads_for(context, linear);
+    const int64_t by_bytes = p_.depth * p_.columns * bytes_of(p_.weight.dtype) / kTaskBytes;
+    const int64_t wanted = by_dots() ? by_bytes : ceil_div(p_.rows * p_.columns, kMostSums);
+    tasks = smaller(units(), round_up(larger(1, wanted), threads));
+    algorithm = "matvec";
+  }
+
+  void run(int64_t task, const Buffers& buffers) const override {
+    const Range own = even_part(units(), tasks, task);
+    const Range columns{own.begin * kUnit, smaller(p_.columns, own.end * kUnit)};
+    const int64_t stride = own.size() * kUnit;
+    const Scratch<float> sums(p_.rows * stride);
+    const RowKernels& kernels = context_.rows();
+    (by_dots() ? kernels.matvec_by_dots : kernels.matvec_by_columns)(
+        {static_cast<const float*>(buffers.inputs[0]), p_.input_stride, p_.rows, p_.weight.from(0, columns.begin).data,
+         float_type(p_.weight.dtype), by_dots() ? p_.weight.column_stride : p_.weight.row_stride, p_.depth,
+         columns.size(), sums.data(), stride});
+    context_.products<Float32>().finish(
+        {sums.data(), stride, p_.rows, columns.size(), nullptr, p_.output_stride, columns.begin},
+        epilogue_for(p_, buffers));
+  }
+
+ private:
+  static constexpr int64_t kUnit = 16;             // columns: whole vectors, and whole cache lines of the output
+  static constexpr int64_t kTaskBytes = 64 << 10;  // of weights; a few microseconds, which is all that a thread waits
+  static constexpr int64_t kMostSums = 4096;       // that are updated for each input, inside L1
+
+  bool by_dots() const { return p_.weight.row_stride == 1; }
+  int64_t units() const { return ceil_div(p_.columns, kUnit); }
+
+  const Context context_;
+  const Linear p_;
+};
+
+class WideningGemm final : public Layer {
+ public:
+  WideningGemm(const Context& context, const Linear& linear)
+      : context_(context), p_(linear), panels_(context.products<Float32>(), linear.columns) {
+    threads = threads_for(context, linear);
+    const int64_t row_bytes = p_.depth * int64_t{sizeof(float)};
+    // Rows that all stay in L2 take the panels one at a time. Otherwise it is the panels that stay.
+    const bool rows_stay = p_.rows * row_bytes <= share_of_l2(0.5);
+    row_blocks_ = rows_stay ? 1 : ceil_div(p_.rows, larger(kFewestRows, share_of_l2(0.2) / row_bytes / 6 * 6));
+    const int64_t task_panels = larger(1, share_of_l2(rows_stay ? 0.25 : 0.5) / (row_bytes * panels_.widest()));
+    tasks = smaller(panels_.count(), round_up(ceil_div(panels_.count(), task_panels), threads));
+    algorithm = "widening gemm";
+  }
+
+  void run(int64_t task, const Buffers& buffers) const override {
+    const Range own = even_part(panels_.count(), tasks, task);
+    const int64_t panel_size = panels_.widest() * p_.depth;
+    const int64_t most_rows = ceil_div(p_.rows, row_blocks_);
+    const Scratch<float> packed(panel_size * (row_blocks_ > 1 ? own.size() : 1));
+    const Scratch<float> sums(most_rows * panels_.widest());
+    const Scratch<int64_t> offsets(2 * most_rows);
+    const FloatEpilogue<float> epilogue = epilogue_for(p_, buffers);
+    constexpr int64_t kOneRun = 0;
+    for (int64_t block = 0; block < row_blocks_; ++block) {
+      const Range rows = even_part(p_.rows, row_blocks_, block);
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        offsets[row] = (rows.begin + row) * p_.input_stride;
+        offsets[most_rows + row] = (rows.begin + row) * p_.output_stride;
+      }
+      for (int64_t panel = own.begin; panel < own.end; ++panel) {
+        const Range columns = panels_.columns(panel);
+        const int64_t width = panels_.width(panel);
+        float* const weights = &packed[row_blocks_ > 1 ? (panel - own.begin) * panel_size : 0];
+        if (block == 0) {
+          if (columns.size() != width) std::fill_n(weights, width * p_.depth, 0.0F);
+          widen_matrix(context_, p_.weight.from(0, columns.begin), weights, width, p_.depth, columns.size());
+        }
+        multiply_in_chunks(GemmJob<Float32>{.input = static_cast<const float*>(buffers.inputs[0]),
+                                            .input_rows = offsets.data(),
+                                            .rows = rows.size(),
+                                            .runs = &kOneRun,
+                                            .run_count = 1,
+                                            .run_length = p_.depth,
+                                            .weights = weights,
+                                            .weight_stride = width,
+                                            .columns = columns.size(),
+                                            .sums = sums.data(),
+                                            .sums_stride = width,
+                                            .epilogue = &epilogue,
+                                            .output_rows = &offsets[most_rows],
+                                            .channel = columns.begin},
+                           context_.products<Float32>().gemm);
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kFewestRows = 24;  // of a block
+
+  const Context context_;
+  const Linear p_;
+  const Panels panels_;
+  int64_t row_blocks_ = 1;
+};
+
+}  // namespace
+
+Prepared prepare_matvec(const Context& context, const Linear& linear) {
+  return std::make_unique<Matvec>(context, linear);
+}
+
+Prepared prepare_widening_gemm(const Context& context, const Linear& linear) {
+  return std::make_unique<WideningGemm>(context, linear);
+}
+
+}  // namespace torch_ext

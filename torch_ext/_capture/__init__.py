@@ -1,1 +1,0 @@
-"""Model to graph: observing, guards, sizes and parts."""

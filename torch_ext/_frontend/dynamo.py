@@ -1,0 +1,258 @@
+"""Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend import bytecode
+from torch_ext._frontend.dynamo_frame import TracedFrame
+from torch_ext._frontend.fast_paths import DECOMPOSED
+from torch_ext._frontend.graphs import plain_graph, without_identities
+from torch_ext._frontend.padded_encoders import zero_padding_in_graph
+from torch_ext._frontend.process import for_inference, our_turn, quietly, replaced_here
+from torch_ext._frontend.seeding import evaluate_seeded
+from torch_ext._frontend.shape_only_ops import SHAPE_ONLY
+from torch_ext._frontend.sizes import terms
+from torch_ext._frontend.substitute import always_contiguous
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.errors import Mistraced, NotCapturable, TooMuchArithmetic, first_line
+from torch_ext._fx.facts import describe, facts
+
+aten = torch.ops.aten
+LONGEST_QUESTION = 300  # terms
+# Dynamo's record of an argument would show its shape after the change.
+RESHAPES_IN_PLACE = (
+    *(each.__name__ for each in aliases.IN_PLACE_VIEWS),
+    "resize_",
+    "resize_as_",
+    "set_",
+    "as_strided_",
+)
+UNROLLED = (torch.gru, torch.rnn_tanh, torch.rnn_relu)  # over time, on fake tensors, which fixes the length
+AUTOCAST = (compat.enter_autocast, compat.exit_autocast)
+
+
+@dataclass
+class Traced:
+    graph: fx.Graph  # every argument is a placeholder
+    weights: list[int]  # the arguments that may be taken as constants, for as long as their values last
+    buffers: list[int]  # those of them that may turn out to be state
+    final_grad_mode: bool | None  # if the graph sets one
+
+    def bound(self, values: dict[int, Tensor]) -> fx.Graph:
+        """A copy in which these arguments are constants."""
+        graph = nodes.copy_of(self.graph)
+        for index, node in enumerate(graph.find_nodes(op="placeholder")):
+            if index in values:
+                with graph.inserting_after(node):
+                    constant = graph.create_node("get_attr", "constant")
+                describe(constant, node, value=values[index].detach())
+                nodes.replace(node, constant)
+        return graph
+
+
+def _layer_of(prefix: str, node: fx.Node) -> str:
+    """Dynamo spells a path as code, such as L['self']._modules['layer1'].conv."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = re.sub(r"\._compiled_call_impl\.module\(\)", "", paths[-1]) if paths else ""
+    words = [
+        word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "__dict__", "getattr", "L", "self")
+    ]
+    return ".".join(filter(None, [prefix, *words]))
+
+
+def described(module: fx.GraphModule) -> str:
+    """The sizes of the arguments that are no weights."""
+    sizes = [
+        f"[{', '.join('any' if isinstance(size, torch.SymInt) else str(size) for size in value.shape)}]"
+        for node in module.graph.find_nodes(op="placeholder")
+        if isinstance(value := node.meta["example_value"], Tensor) and not node.name.startswith("l_module_")
+    ]
+    return f"inputs of size {', '.join(dict.fromkeys(sizes))}"
+
+
+@contextlib.contextmanager
+def arithmetic_bounded() -> Iterator[None]:
+    """Raises TooMuchArithmetic if Dynamo meets sizes that would take it minutes to follow. Hold its lock."""
+    evaluate = ShapeEnv.evaluate_sym_node
+    exceeded: list[TooMuchArithmetic] = []
+
+    def bounded(environment: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if exceeded or terms(compat.original_expression(node)) > LONGEST_QUESTION:
+            exceeded.append(TooMuchArithmetic("forward does too much arithmetic on sizes"))
+            raise exceeded[0]
+        return evaluate(environment, node, *args, **kwargs)
+
+    try:
+        # Dynamo loses track of a number that an operator reads from a tensor, as in full(size, x[0]). We need no track.
+        with mock.patch.object(ShapeEnv, "evaluate_sym_node", bounded), ShapeEnv().ignore_fresh_unbacked_symbols():
+            yield
+    except compat.TorchDynamoException:  # it wraps what it catches in many ways
+        if exceeded:
+            raise exceeded[0] from None
+        raise
+
+
+def _without_unrolling(target: Any, args: Any, kwargs: Any) -> Any:
+    """None for any other call. A shape-only operator's result cannot say whether it needs a gradient."""
+    is_unrolled = any(target is each for each in UNROLLED) and not kwargs and not torch.is_grad_enabled()
+    return SHAPE_ONLY[target](*args) if is_unrolled else None
+
+
+def recurrences_kept_whole() -> Any:
+    """While Dynamo traces in our turn."""
+    run_node = compat.dynamo_utils.run_node
+
+    def run(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        return _without_unrolling(node.target, args, kwargs) or run_node(tracer, node, args, kwargs, module)
+
+    return replaced_here(compat.dynamo_utils, "run_node", run)
+
+
+def _turns_autocast_on(node: fx.Node) -> bool:
+    """The arguments are a device, a dtype and `enabled`."""
+    return node.target is compat.enter_autocast and node.args[2:3] != (False,)
+
+
+def _is_weight(node: fx.Node, example: Any, arguments: tuple[str, ...], assigned: set[str]) -> bool:
+    """A buffer that the Python assigns to is state, and a parameter among the caller's arguments is an input."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    path = str(source)
+    if isinstance(example, torch.nn.Parameter):
+        is_held = "'_parameters'" in path or not any(f"local_name={name!r}" in path for name in arguments)
+    else:
+        is_held = type(example) is Tensor and "'_buffers'" in path and getattr(source, "index", "") not in assigned
+    return is_held and example.layout == torch.strided and example.is_cpu
+
+
+def _stays_inside(node: fx.Node) -> bool:
+    """False if the graph writes to the tensor, or hands out a view through which its caller could."""
+    group = aliases.group_of(node)
+    return not aliases.writers(group) and not any(user.op == "output" for each in group for user in each.users)
+
+
+def _depends_on_values(node: fx.Node) -> bool:
+    value = node.meta.get("example_value")
+    is_check = node.target is aten._assert_scalar.default
+    return is_check or (isinstance(value, Tensor) and bool(free_unbacked_symbols(value)))
+
+
+def _mode_of(module: fx.GraphModule) -> Any:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+
+
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if any(target is each for each in AUTOCAST):  # it is off, and stays so
+            return None
+        function = target if kwargs else DECOMPOSED.get(target, target)
+        return _without_unrolling(target, args, kwargs) or function(*args, **kwargs)
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target == "contiguous":  # a fake may be contiguous where the real tensor is not
+            return always_contiguous(*args, **kwargs)
+        return super().call_method(target, args, kwargs)
+
+
+def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
+    def run(*values: Any) -> Any:
+        with fx.traceback.preserve_node_meta():
+            return _Interpreter(module).run(*values)
+
+    try:
+        # The context holds a fresh fake mode for backends, but these tensors belong to Dynamo's own.
+        with our_turn(), quietly(), compat.tracing_context(None), _mode_of(module), torch.no_grad():
+            return make_fx(run, pre_dispatch=True)(*fakes)
+    except Exception as error:  # tracing fails with many types
+        raise NotCapturable(first_line(error)) from error
+
+
+def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
+    """Fakes do not always lie as the CPU's kernels leave their results. An unknown operator must not run twice."""
+    if any(getattr(node.target, "namespace", "aten") != "aten" for node in graph.nodes):
+        return
+    values = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
+    try:
+        with quietly(), for_inference():
+            for index, node in enumerate(graph.find_nodes(op="placeholder")):
+                if isinstance(given := values[index], Tensor) and aliases.writers(aliases.group_of(node)):
+                    values[index] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
+            evaluate_seeded(graph, values, aliases.note_memory)
+    except (RuntimeError, IndexError) as error:
+        raise NotCapturable(first_line(error)) from error
+
+
+def _keep_what_must_run(graph: fx.Graph) -> None:
+    """A model may call an operator only to see whether it raises."""
+    for node in graph.nodes:
+        is_check = nodes.packet(node) is not None and nodes.may_refuse_values(nodes.label(node))
+        if nodes.is_custom(node) or (is_check and not any(user.users or user.op == "output" for user in node.users)):
+            facts(node).varies = True
+
+
+def trace(
+    module: fx.GraphModule, examples: list[Any], frame: TracedFrame, path: str = "", arguments: tuple[str, ...] = ()
+) -> Traced:
+    """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards.
+
+    `arguments` are the frame's variables that hold what the caller has passed.
+    """
+    frame.check_generators(module.graph)
+    frame.check_cached_functions(module.graph)
+    frame.guard_methods()
+    if torch.nn.TransformerEncoder.forward.__code__ in frame.codes:
+        zero_padding_in_graph(module, examples, frame.objects.values())
+    placeholders = module.graph.find_nodes(op="placeholder")
+    if torch.is_autocast_enabled("cpu") or any(map(_turns_autocast_on, module.graph.nodes)):
+        raise NotCapturable("it runs under autocast")
+    if any(isinstance(x, Tensor) and (type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu) for x in examples):
+        raise NotCapturable("it takes a tensor of a subclass, or on another device")
+    if any(getattr(node.target, "__name__", node.target) in RESHAPES_IN_PLACE for node in module.graph.nodes):
+        raise NotCapturable("it changes a tensor's shape in place")
+    if any(map(_depends_on_values, module.graph.nodes)):
+        raise NotCapturable("a size or a check depends on the values of a tensor")
+    traced = _retrace(module, [node.meta["example_value"] for node in placeholders])
+    grad_modes = [node for node in module.graph.nodes if node.target is compat.set_grad_enabled]
+    for node in traced.graph.find_nodes(op="call_function", target=compat.set_grad_enabled):
+        traced.graph.erase_node(node)
+    attributes = {node: getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr")}  # type: ignore[arg-type]
+    graph, made = plain_graph(
+        traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, partial(_layer_of, path)
+    )
+    fakes = {made[node]: node.meta.get("val") for node in made}
+    for node in fakes:
+        aliases.note_memory(node, fakes)
+    assumed = [memory.order for node in fakes if (memory := facts(node).memory)]
+    _note_real_memory(graph, examples)
+    # Dynamo answers from its fakes, and leaves no trace of the question.
+    if assumed != [memory.order for node in fakes if (memory := facts(node).memory)] and bytecode.asks_for_strides(
+        frame.codes
+    ):
+        raise Mistraced("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
+    _keep_what_must_run(graph)
+    inputs = without_identities(graph).find_nodes(op="placeholder")
+    for node, given in zip(inputs, placeholders, strict=True):  # a Python number need not come in its fake's dtype
+        facts(node).sure_dtype = not getattr(given.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    assigned = bytecode.assigned_attributes(frame.codes)
+    weights = [
+        index
+        for index, node in enumerate(inputs)
+        if _is_weight(placeholders[index], examples[index], arguments, assigned) and _stays_inside(node)
+    ]
+    buffers = [
+        index
+        for index in weights
+        if type(examples[index]) is Tensor and any(nodes.packet(x) is not aten.batch_norm for x in inputs[index].users)
+    ]
+    return Traced(graph, weights, buffers, grad_modes[-1].args[0] if grad_modes else None)

@@ -1,0 +1,1 @@
+"""Tools for FX graphs, which the front ends and the compiler share."""

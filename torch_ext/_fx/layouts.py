@@ -1,0 +1,72 @@
+"""How tensors lie in memory."""
+
+import dataclasses
+from collections import UserString
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext._torch_compat import pytree, storage_address
+
+Order = tuple[int, ...]  # the dimensions, outermost in memory first
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def tensors_anywhere_in(value: Any) -> list[Tensor]:
+    """In any mapping, sequence or dataclass, and not only in those that PyTorch knows."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        items = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range | UserString):
+        items = list(value)
+    else:
+        items = [] if pytree.tree_is_leaf(value) else pytree.tree_leaves(value)
+    return [tensor for item in items for tensor in tensors_anywhere_in(item)]
+
+
+def known_size(size: Any) -> int:
+    """What a size was in the example."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def memory_order(tensor: Tensor) -> Order:
+    dims = tuple(range(tensor.dim()))
+    if tensor.layout != torch.strided:
+        return dims
+    strides = {dim: known_size(tensor.stride()[dim]) for dim in dims if known_size(tensor.shape[dim]) > 1}
+    for order in (dims, (0, *dims[2:], 1)):  # a dimension of size 1 fits anywhere
+        steps = [strides[dim] for dim in order if dim in strides]
+        if 0 in steps or steps == sorted(steps, reverse=True):
+            return order
+    return tuple(sorted(dims, key=lambda dim: (-known_size(tensor.stride()[dim]), dim not in strides)))
+
+
+def storages(value: Any) -> set[int]:
+    return {storage_address(tensor.untyped_storage()) for tensor in tensors_in(value) if tensor.layout == torch.strided}
+
+
+def orders_of(tensors: list[Tensor]) -> tuple[Order, ...]:
+    """Contiguous is the usual case, and is spelt () for any rank."""
+    return tuple(() if tensor.is_contiguous() else memory_order(tensor) for tensor in tensors)
+
+
+def in_order(value: Any, order: Order | None) -> Any:
+    if order is None or len(order) != value.dim():
+        return value
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def orders_if_separate(outputs: list[Any], inputs: list[Tensor]) -> list[Order | None] | None:
+    """None if an output shares memory with another or with an input, which a copy into its order would end."""
+    tensors = [output for output in outputs if isinstance(output, Tensor)]
+    if len(storages(tensors) - storages(inputs)) < len(tensors):
+        return None
+    return [memory_order(output) if isinstance(output, Tensor) else None for output in outputs]

@@ -1,1 +1,0 @@
-"""Calibration, and the rewrite of a float graph to bytes."""

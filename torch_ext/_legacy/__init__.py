@@ -1,0 +1,1 @@
+"""Opens what format versions 1 and 2 stored. Only the public entry points import this."""

@@ -1,0 +1,1 @@
+"""One file for each family of operators, with the rules that lower ATen's nodes to the engine's."""

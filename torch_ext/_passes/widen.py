@@ -1,0 +1,123 @@
+"""Makes a bfloat16 or float16 model compute in float32.
+
+Its matrices of weights and its cache stay 16 bits wide in memory, and its results are rounded once.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_ext._fx import aliases, nodes
+from torch_ext._fx.facts import describe, facts
+from torch_ext._lowering import attention, elementwise, matmuls, views
+
+aten = torch.ops.aten
+NARROW = (torch.bfloat16, torch.float16)
+LAYERS = (
+    *(aten.linear, aten.mm, aten.addmm, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d, aten.lstm, aten.gru),
+    *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
+)
+MOVERS = (aten.cat, aten.clone, aten.embedding, aten.index_select)  # beside the views
+DEPEND_ON_DTYPE = (aten.nan_to_num, aten.nextafter, aten.frexp, aten.view_as_complex)
+
+
+def _is_narrow(value: Any) -> bool:
+    return (value.dtype if isinstance(value, Tensor) else nodes.dtype(value)) in NARROW
+
+
+def _can_widen(node: fx.Node) -> bool:
+    is_known = getattr(node.target, "namespace", None) == "aten" and nodes.packet(node) not in DEPEND_ON_DTYPE
+    is_plain = not (facts(node).pinned or facts(node).fence or nodes.draws(node) or nodes.written(node))
+    is_sure = all(nodes.has_sure_dtype(each) for each in (node, *node.all_input_nodes) if nodes.dtype(each))
+    if node.target in elementwise.CASTS and "dtype" in node.kwargs:
+        is_sure = nodes.has_sure_dtype(node)
+    return is_known and is_plain and is_sure and node.target is not aten.view.dtype and not nodes.is_size_query(node)
+
+
+def _as_linear(node: fx.Node) -> fx.Node | None:
+    """Only a linear layer reads 16-bit weights."""
+    bias, source, weight, *factors = (
+        [None, *node.kwargs.values()] if node.target is not aten.addmm.default else node.kwargs.values()
+    )
+    is_weight = isinstance(weight, Tensor) and weight.dim() == 2 and weight.dtype in NARROW and set(factors) <= {1}
+    if not is_weight or not isinstance(source, fx.Node) or not matmuls.is_plain_linear(weight.t(), bias):  # type: ignore[union-attr]
+        return None
+    return nodes.add(node, aten.linear.default, source, weight.t(), bias)  # type: ignore[union-attr]
+
+
+class _Widener:
+    def __init__(self) -> None:
+        self._widened: dict[fx.Node, torch.dtype] = {}  # with the dtype that each had
+        self._converted: dict[Any, Any] = {}
+
+    def _to(self, dtype: torch.dtype, value: Any, before: fx.Node) -> Any:
+        if value not in self._converted:
+            if isinstance(value, Tensor):
+                self._converted[value] = value.to(dtype)
+            else:
+                cast = nodes.add_helper(before, aten.to.dtype, value, dtype, sizes=nodes.shape(value), of=value)
+                self._converted[value] = describe(cast, cast, dtype=dtype, memory=facts(value).memory)
+        return self._converted[value]
+
+    def _convert(self, node: fx.Node, stays_narrow: Any) -> None:
+        """`stays_narrow` says of each argument's name whether its tensors may, or else is True if they all must."""
+
+        def convert(name: Any, value: Any) -> Any:
+            def one(leaf: Any) -> Any:
+                if stays_narrow is True:
+                    return (
+                        self._to(self._widened[leaf], leaf, node)
+                        if isinstance(leaf, fx.Node) and leaf in self._widened
+                        else leaf
+                    )
+                if isinstance(leaf, torch.dtype) and leaf in NARROW:
+                    return torch.float32
+                return self._to(torch.float32, leaf, node) if _is_narrow(leaf) and name not in stays_narrow else leaf
+
+            return fx.node.map_aggregate(value, one)
+
+        node.args = convert(None, node.args)
+        node.kwargs = {name: convert(name, value) for name, value in node.kwargs.items()}
+
+    def _note_widened(self, node: fx.Node) -> None:
+        if _is_narrow(node):
+            self._widened[node], facts(node).dtype = facts(node).dtype, torch.float32  # type: ignore[assignment]
+        elif nodes.dtype(node) is None:
+            for user in node.users:
+                if user.target is operator.getitem:
+                    self._note_widened(user)
+
+    def visit(self, node: fx.Node) -> None:
+        if node.target is operator.getitem or nodes.is_size_query(node):
+            return
+        is_mover = nodes.packet(node) in MOVERS or (aliases.parents(node) and node.target not in elementwise.CASTS)
+        if not _can_widen(node) or (is_mover and any(map(_is_narrow, nodes.leaves((node.args, node.kwargs))))):
+            return self._convert(node, True)
+        kept: tuple[str, ...] = ()
+        if node.target is aten.linear.default and matmuls.is_plain_linear(*list(node.kwargs.values())[1:]):
+            kept = ("weight",) if node.kwargs["weight"].numel() else ()  # type: ignore[union-attr]
+        elif node.target is aten.scaled_dot_product_attention.default and attention.takes_engine(node.kwargs):
+            kept = ("key", "value") if nodes.has_sure_rank(node) else ()
+        elif node.target in elementwise.CASTS:
+            kept = ("self",) if node.target is not aten.to.dtype_layout or node.kwargs["dtype"] else ()
+        self._convert(node, kept)
+        self._note_widened(node)
+
+
+def widen(graph: fx.Graph) -> None:
+    layers = [node for node in graph.nodes if nodes.packet(node) in LAYERS]
+    if not any(
+        isinstance(leaf, Tensor) and _is_narrow(leaf)
+        for node in layers
+        for leaf in nodes.leaves((node.args, node.kwargs))
+    ):
+        return
+    rules: dict[Any, nodes.Rule] = dict.fromkeys([aten.mm.default, aten.matmul.default, aten.addmm.default], _as_linear)
+    nodes.apply_rules(graph, rules | {aten.cat.default: views.without_empty_parts})
+    widener = _Widener()
+    for node in list(graph.nodes):
+        if node.op != "placeholder":
+            widener.visit(node)
+    nodes.remove_unused(graph)

@@ -240,3 +240,25 @@ class AnchorFree(nn.Module):
 
 
 MODELS["anchor_free"] = AnchorFree
+
+
+class VolumeInParts(Volume):
+    """Format version 2 did not optimize its first submodule, and named an output's constant otherwise."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = WithConstant()
+
+    def forward(self, x):
+        return self.head(super().forward(-x if bool(x.sum() > 0) else x))
+
+
+class WithConstant(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 2)
+
+    def forward(self, x):
+        return super().forward(x), self.bias * 2
+
+
+MODELS["volume_parts"] = VolumeInParts

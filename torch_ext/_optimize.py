@@ -25,7 +25,7 @@ def optimize(
     from torch_ext._frontend.observe import cloned
     from torch_ext._frontend.process import for_inference, our_turn
     from torch_ext._legacy.state_dicts import with_migration
-    from torch_ext._legacy.submodules import accept_submodule_keys
+    from torch_ext._legacy.submodules import accept_old_submodules
     from torch_ext._passes.precision import check_precision
     from torch_ext._runtime.copying_form import check_model, copy_with_graphs, materialize
     from torch_ext._runtime.in_place import accelerate
@@ -48,7 +48,7 @@ def optimize(
         whole = copy_with_graphs(model, args, kwargs, keeps_original=True)
         whole.precision = precision
         build = partial(with_migration, rounds=precision != "float32")
-        return accept_submodule_keys(whole.assemble(build), whole, (args, kwargs), build)
+        return accept_old_submodules(whole.assemble(build), whole, precision, build)
 
 
 def restore(model: torch.nn.Module) -> torch.nn.Module:

@@ -1,6 +1,5 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -64,7 +63,7 @@ def quantize(
     # torch.export takes a second to import.
     from torch_ext._frontend.process import for_inference, our_turn
     from torch_ext._legacy.state_dicts import with_migration
-    from torch_ext._legacy.submodules import accept_submodule_keys
+    from torch_ext._legacy.submodules import accept_old_submodules
     from torch_ext._quantization.batches import as_calls
     from torch_ext._quantization.recipe import Recipe
     from torch_ext._quantization.trained import with_fixed_quantizers
@@ -99,4 +98,4 @@ def quantize(
         tuner.meet(max_error, model)
         result = form.result(tuner.finish())
         forget_packings(value for graph in form.graphs for node in graph.nodes for value in node.kwargs.values())
-        return result if inplace else accept_submodule_keys(result, replace(whole, precision=recipe), first, build)
+        return result if inplace else accept_old_submodules(result, whole, Recipe(recipe.kept), build)

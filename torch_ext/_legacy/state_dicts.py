@@ -19,6 +19,7 @@ from torch_ext._fx.facts import facts
 from torch_ext._ir import engine
 from torch_ext._legacy import version_1
 from torch_ext._legacy.recipes import LAST_PASS, Version2Recipe, lowered_as_before
+from torch_ext._passes.isolate import own
 from torch_ext._passes.pipeline import BEFORE_PRECISION, PRECISION, run_passes
 from torch_ext._quantization.layers import layers_of
 from torch_ext._quantization.observers import Summary
@@ -48,7 +49,7 @@ def _old_arguments(node: fx.Node) -> list[tuple[str, Any]]:
     kind, fields = engine.kind(node), nodes.arguments(node)
     if kind is None:
         return list(fields.items()) or [
-            ("output" if node.op == "output" or facts(node).pinned else "constant", node.args)
+            ("output" if node.op == "output" or node.target is own else "constant", node.args)
         ]
     if kind in ("int8_conv", "int8_linear") and (kind == "int8_linear" or len(nodes.shape(node)) == 4):
         source, *residual = fields["qparams"]
@@ -71,7 +72,7 @@ def _old_buffers(graph: fx.Graph) -> dict[str, Tensor]:
             for leaf in nodes.leaves(value):
                 if isinstance(leaf, Tensor) and id(leaf) not in named:
                     named.add(id(leaf))
-                    buffers[unused_name(facts(node).layer or "layer", role, buffers)] = leaf
+                    buffers[unused_name("" if role == "output" else facts(node).layer or "layer", role, buffers)] = leaf
     return buffers
 
 
@@ -139,10 +140,10 @@ class _Migration:
         return None
 
     def _with_tensors(self, graph: fx.Graph, checks: Any, tensors: dict[int, Tensor]) -> dict[str, Tensor]:
-        own: dict[int, Tensor] = {}
+        copies: dict[int, Tensor] = {}
         for node in graph.nodes:
             nodes.map_constants(
-                node, lambda _, x: own.setdefault(id(x), tensors[id(x)].detach().to(x.dtype, copy=True))
+                node, lambda _, x: copies.setdefault(id(x), tensors[id(x)].detach().to(x.dtype, copy=True))
             )
         run_passes(graph, after=LAST_PASS, until=PRECISION if self._kept is None else BEFORE_PRECISION)
         data, buffers = stored(run_passes(graph, after=PRECISION), checks, self._architecture, self._kept is not None)

@@ -1,6 +1,6 @@
-"""Loads the `state_dict` of a model that format version 2 left in Python, and that is now one graph.
+"""Loads the `state_dict` of a module that format version 2 left in Python, and that is now one graph.
 
-Such a file holds every weight of the original model, so the module becomes that model again, around its submodules.
+Such a file holds every weight of the original module, so ours becomes that again, around its optimized submodules.
 """
 
 import re
@@ -15,20 +15,20 @@ from torch_ext._frontend.observe import cloned
 from torch_ext._frontend.process import for_inference, our_turn
 from torch_ext._frontend.sizes import terms
 from torch_ext._fx import nodes
+from torch_ext._passes.precision import Precision
 from torch_ext._runtime.copying_form import Compiled, ModelCopy, copy_with_graphs
 from torch_ext._runtime.optimized import entries_under
 
 LONGEST_SIZE = 48  # terms; version 2 gave up beyond that
+INSIDE = ".optimized.graph."
+Build = Callable[[str, Compiled], Module]
 
 
 class _Restorer:
     """No saved file holds it."""
 
-    def __init__(self, whole: ModelCopy, call: Any, build: Callable[[str, Compiled], Module]) -> None:
-        self._model, self._call, self._build = independent_copy(whole.model), cloned(call), build
-        self._precision = whole.precision
-        for weight in self._model.parameters():
-            weight.data = weight.new_zeros(()).expand(weight.shape)
+    def __init__(self, model: Module | None, call: Any, precision: Precision, build: Build) -> None:
+        self._model, self._call, self._precision, self._build = model, call, precision, build
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -36,18 +36,18 @@ class _Restorer:
     def __deepcopy__(self, memo: Any) -> "_Restorer":
         return self
 
-    def __call__(self, state: dict[str, Any], prefix: str) -> Module | None:
+    def __call__(self, module: Any, state: dict[str, Any], prefix: str) -> Module | None:
         entries = entries_under(prefix, state)
-        paths = {key.partition(".optimized.graph.")[0] for key in entries if ".optimized.graph." in key}
-        if not paths:
+        paths = {key.partition(INSIDE)[0] for key in entries if INSIDE in key}
+        if self._model is None and (not entries or any(key.startswith(("optimized.", "original.")) for key in entries)):
             return None
-        model = independent_copy(self._model)
+        if not paths or self._call is None:
+            return module.original if self._model is None else None
+        model = independent_copy(module.original if self._model is None else self._model)
         for weight in model.parameters():
             weight.data = torch.empty_like(weight, memory_format=torch.contiguous_format)
         inside = re.compile(rf"^({'|'.join(map(re.escape, paths))})\.original\.")
-        model.load_state_dict(
-            {inside.sub(r"\1.", key): x for key, x in entries.items() if ".optimized.graph." not in key}
-        )
+        model.load_state_dict({inside.sub(r"\1.", key): x for key, x in entries.items() if INSIDE not in key})
         with our_turn(), for_inference():
             pieces = copy_with_graphs(model, self._call[0], self._call[1], only=paths)
             pieces.precision = self._precision
@@ -56,13 +56,20 @@ class _Restorer:
             return pieces.assemble(self._build)
 
 
-def accept_submodule_keys(
-    result: Module, whole: ModelCopy, call: Any, build: Callable[[str, Compiled], Module]
-) -> Module:
-    if (compiled := whole.graphs.get("")) is not None:
+def _hollow(model: Module) -> Module:
+    for weight in (result := independent_copy(model)).parameters():
+        weight.data = weight.new_zeros(()).expand(weight.shape)
+    return result
+
+
+def accept_old_submodules(result: Module, whole: ModelCopy, precision: Precision, build: Build) -> Module:
+    """Version 2 also left a submodule alone if it had only 3-D layers, or grouped transposed ones."""
+    for name, compiled in whole.graphs.items():
         sizes = {
             size for node in compiled.capture.graph.nodes for size in nodes.shape(node) if not nodes.is_fixed(size)
         }
-        if compiled.forgets or any(terms(size) > LONGEST_SIZE for size in sizes):
-            vars(result)["_replacement"] = _Restorer(whole, call, build)
+        was_split = compiled.forgets or any(terms(size) > LONGEST_SIZE for size in sizes)
+        if name or was_split:
+            model, call = None if name else _hollow(whole.model), cloned(compiled.example) if was_split else None
+            vars(result.get_submodule(name))["_replacement"] = _Restorer(model, call, precision, build)
     return result

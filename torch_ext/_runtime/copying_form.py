@@ -47,6 +47,7 @@ class Compiled:
     capture: Capture  # with its constants folded
     finished: fx.Graph
     architecture: str
+    example: tuple[tuple[Any, ...], dict[str, Any]]
     quantized: bool = False
     forgets: bool = False  # what the model keeps for its latest size
 
@@ -121,7 +122,7 @@ def compile_module(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         for raw in capture(module, interface, given, fixed, trace):
             folded = run_passes(nodes.copy_of(raw.graph), until=FOLDING)
             finished = run_passes(nodes.copy_of(folded), after=FOLDING)
-            compiled = Compiled(dataclasses.replace(raw, graph=folded), finished, _architecture(module))
+            compiled = Compiled(dataclasses.replace(raw, graph=folded), finished, _architecture(module), (args, kwargs))
             if _reproduces(raw, compiled, args, kwargs, expected):
                 break
         unsound = probe(module, raw, given, _copies_that_matter(raw.graph, finished))

@@ -14,13 +14,13 @@ from torch_ext._frontend.state import Snapshot
 from torch_ext._fx.errors import first_line
 from torch_ext._fx.layouts import in_order, orders_if_separate, orders_of
 from torch_ext._runtime.optimized import StructuredModule
-from torch_ext._runtime.whole import RAISED
+from torch_ext._runtime.whole import RAISED, Replaceable
 from torch_ext._torch_compat import pytree
 
 MOST_CAUSES = 4  # that a submodule remembers, since each names a size
 
 
-class OptimizedSubmodule(torch.nn.Module):
+class OptimizedSubmodule(Replaceable):
     """Replaces a submodule of a model that cannot be captured whole.
 
     The model around it is still Python, and may read the submodule's attributes or call it in ways that the

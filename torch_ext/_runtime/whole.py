@@ -14,7 +14,22 @@ OTHER_SIZE = "a size that the first graph cannot take, and that was captured ane
 RAISED = "an operator raised, and the model has a handler"
 
 
-class WholeModel(torch.nn.Module):
+class Replaceable(torch.nn.Module):
+    """A loader of old files may know another module that a `state_dict` was made for. This one then becomes that."""
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        replacement = vars(self).get("_replacement")
+        if replacement is None or (other := replacement(self, state, prefix)) is None:
+            return self._load_own_state(state, prefix, *args, **kwargs)
+        object.__setattr__(self, "__dict__", vars(other))
+        vars(object)["__class__"].__set__(self, type(other))  # a subclass may hide that attribute
+        return self._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def _load_own_state(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
+
+
+class WholeModel(Replaceable):
     """The graphs of submodules lack these attributes."""
 
     __jit_ignored_attributes__ = (
@@ -39,17 +54,6 @@ class WholeModel(torch.nn.Module):
                 "To keep the model's methods and submodules, use torch_ext.optimize(model, inplace=True)."
             )
         return super().__getattr__(name)
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        """A loader of old files may know another module that the state was made for."""
-        replacement = vars(self).get("_replacement")
-        if replacement is None or (other := replacement(state, prefix)) is None:
-            return self._load_own_state(state, prefix, *args, **kwargs)
-        self.__class__, self.__dict__ = type(other), vars(other)
-        return self._load_from_state_dict(state, prefix, *args, **kwargs)
-
-    def _load_own_state(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
 
     def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """Of a call. Its other arguments must be the example's, or be shown to change nothing."""

@@ -57,7 +57,8 @@ class Elementwise final : public Operator {
     for (const std::string_view word : fields.required_words("expression")) {
       tokens_.push_back(read_token(fields, word));
       height -= tokens_.back().instruction.arity;
-      if (height++ < 0 || height > kDeepest) fields.fail("its expression lacks an argument, or is too deep");
+      if (height < 0 || height >= kDeepest) fields.fail("its expression lacks an argument, or is too deep");
+      ++height;
     }
     if (height != 1) fields.fail("its expression must give one result");
     if (std::ssize(tensors_) >= Tiles::kMostOperands) fields.fail("its expression has more than 8 tensors");

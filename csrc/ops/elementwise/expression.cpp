@@ -26,6 +26,7 @@ struct Slot {
 
 template <class From, class To, class Convert>
 void convert_tile(Strided<const From> from, Strided<To> to, Tile tile, Convert convert) {
+  // NOLINTBEGIN(bugprone-signed-char-misuse): int8 is a number here
   for (int64_t row = 0; row < tile.rows; ++row) {
     const From* const source = from.data + row * from.row_stride;
     To* const target = to.data + row * to.row_stride;
@@ -35,6 +36,7 @@ void convert_tile(Strided<const From> from, Strided<To> to, Tile tile, Convert c
       for (int64_t c = 0; c < tile.columns; ++c) target[c * to.column_stride] = convert(source[c * from.column_stride]);
     }
   }
+  // NOLINTEND(bugprone-signed-char-misuse)
 }
 
 template <class To, class Apply>

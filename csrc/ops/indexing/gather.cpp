@@ -35,7 +35,7 @@ Prepared prepare_gather(const Context& context, Gather gather) {
   for (const Gather::Index& index : gather.indices) strides.push_back(index.strides);
   Tiles tiles(gather.sizes, strides, ceil_div(kTileBytes, gather.row_bytes));
   const int64_t count = tiles.count();
-  const double work = static_cast<double>(product_of(gather.sizes)) * static_cast<double>(8 + gather.row_bytes / 16);
+  const double work = static_cast<double>(product_of(gather.sizes)) * (8 + static_cast<double>(gather.row_bytes) / 16);
   auto run = [p = std::move(gather), tiles = std::move(tiles)](Range items, const Buffers& buffers) {
     const int64_t operands = std::ssize(p.indices) + 2;
     for (int64_t item = items.begin; item < items.end; ++item) {

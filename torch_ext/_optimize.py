@@ -19,7 +19,8 @@ def optimize(
     Otherwise the result is a new module, which can be scripted and exported. `model` must then be in eval mode, and
     is left untouched. `torch_ext.report` says what was fused, what was left to PyTorch, and why.
 
-    `precision="int16"` rounds the operands of products to 16 bits wherever that is faster. It needs no data.
+    `precision="int16"` rounds the operands of matrix multiplications to 16 bits wherever that is faster.
+    `precision="int8"` also rounds the weights of linear layers and embeddings to 8 bits. Neither needs data.
     """
     # torch.export and Dynamo take seconds to import.
     from torch_ext._frontend.observe import cloned
@@ -46,7 +47,7 @@ def optimize(
         raise ValueError("optimize: give an example, as in optimize(model, (x,)), or pass inplace=True")
     with our_turn(), for_inference():
         whole = copy_with_graphs(model, args, kwargs, keeps_original=True)
-        whole.precision = precision
+        whole.set_precision(precision)
         build = partial(with_migration, rounds=precision != "float32")
         return accept_old_submodules(whole.assemble(build), whole, precision, build)
 

@@ -164,13 +164,17 @@ Tensor Planner::temporary(Dtype dtype, const Dims& sizes, const Dims& order) {
 
 void Planner::copy(const Tensor& from, const Tensor& to) {
   if (from.elements() == 0 || (from.address == to.address && from.has_strides(to.strides))) return;
-  Stage& stage = plan_.stages.emplace_back();
-  stage.layer = prepare_strided_copy(context_, from.sizes, from.strides, to.strides, bytes_of(from.dtype));
-  stage.inputs = {from.address};
-  stage.output = to.address;
+  add_helper({.layer = prepare_strided_copy(context_, from.sizes, from.strides, to.strides, bytes_of(from.dtype)),
+              .inputs = {from.address},
+              .output = to.address,
+              .from = from.sizes,
+              .bytes = 2 * static_cast<double>(from.bytes())});
+}
+
+void Planner::add_helper(Stage stage) {
   if (current_ != nullptr) stage.operators = {current_};
-  stage.from = stage.to = from.sizes;
-  stage.bytes = 2 * static_cast<double>(from.bytes());
+  stage.to = stage.from;
+  plan_.stages.push_back(std::move(stage));
 }
 
 void Planner::add(Stage stage, std::span<const Operator* const> fused) {

@@ -2,6 +2,7 @@
 // a value is made inside the output or the concatenation that takes it, wherever its operator can write there.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "engine/plan.h"
@@ -59,6 +60,10 @@ class Planner {
   void copy(const Tensor& from, const Tensor& to);  // unless they are the same
   void add(Stage stage, std::span<const Operator* const> fused);
   void add(Stage stage) { add(std::move(stage), {&current_, 1}); }
+  void add_helper(Stage stage);  // one that does none of the operator's arithmetic
+
+  // Where something that the readers of a value share lies. It has no buffer until one of them has made it.
+  Address& derived(Value value, int64_t variant) { return derived_[{value, variant}]; }
 
  private:
   struct State {
@@ -76,6 +81,7 @@ class Planner {
   const Constants& constants_;
   std::vector<State> values_;
   std::unordered_map<Value, Tensor> copies_;  // the latest dense one of each value
+  std::map<std::pair<Value, int64_t>, Address> derived_;
   const Operator* current_ = nullptr;
   Plan plan_;
 };

@@ -9,9 +9,10 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
-// The hardware's prefetcher stops at each page, and loses track of rows that are read side by side.
-inline constexpr int64_t kMatvecLookAhead = 2;  // groups of rows of weights
-inline constexpr int kMatvecGroup = 4;          // rows of weights that are read side by side
+// Rows of weights that are read side by side. They lie far apart, so that each is a long stream of its own for the
+// hardware's prefetcher: on Zen 3, that reads twice as fast as adjacent rows do.
+inline constexpr int kMatvecStreams = 4;
+inline constexpr int64_t kMatvecLookAhead = 256;  // bytes
 
 template <FloatType Type>
 struct StoredFloats {
@@ -59,64 +60,88 @@ inline void along_weights(int64_t count, auto fetch, auto visit) {
   along(count - index, [&](auto access, int64_t at) { visit(access, index + at); });
 }
 
-template <class Stored, int Rows, int Columns>
-[[gnu::flatten, gnu::noinline]] void dots_tile(const MatvecJob& job, int64_t row, int64_t column) {
-  using Weight = Stored::Element;
-  const Weight* weights[Columns];
-  unroll<Columns>([&](int c) {
-    weights[c] = static_cast<const Weight*>(job.weights) + smaller(column + c, job.columns - 1) * job.weight_stride;
+template <class V, int Rows, int Columns>
+inline void store_lane_sums(Tile<V, Rows, Columns>& tile, Element<V>* sums, int64_t row_stride, int64_t apart) {
+  unroll<Rows>([&](int r) {
+    // Shuffles inside 16 bytes come first, since they cost least. The order does not depend on Columns.
+    V four[4];
+    unroll<4>([&](int c) { four[c] = tile.at[r][c % Columns]; });
+    transpose_chunks<4, 1, 1>(four);
+    V own = (four[0] + four[1]) + (four[2] + four[3]);
+    each_constant<__builtin_ctz(kLanesOf<V> / 4)>([&](auto i) { own += shuffle<partner<4 << decltype(i)::value>>(own, own); });
+    unroll<Columns>([&](int c) { sums[r * row_stride + c * apart] = own[c]; });
   });
+}
+
+// Calls visit(a tile's rows, its columns, its first row, the range of its first column, the distance to its next).
+inline void each_dots_tile(int64_t rows, int64_t columns, auto visit) {
+  constexpr int kMostRows = 4;
+  const int64_t apart = ceil_div(columns, kMatvecStreams);
+  const int64_t block = rows <= 2 ? apart : 4;  // columns of each stream, which later rows find in the cache
+  for (int64_t column = 0; column < apart; column += block) {
+    const int64_t end = smaller(apart, column + block);
+    for (int64_t row = 0; row < rows; row += kMostRows) {
+      with_constant<kMostRows>(rows - row, [&](auto height) {
+        constexpr int kColumns =
+            (decltype(height)::value + 1) * kMatvecStreams < kRegisters ? kMatvecStreams : kMatvecStreams / 2;
+        for (int part = 0; part < kMatvecStreams; part += kColumns)
+          visit(height, std::integral_constant<int, kColumns>{}, row, Range{column + part * apart, end + part * apart},
+                apart);
+      });
+    }
+  }
+}
+
+template <class Stored, int Rows, int Columns>
+[[gnu::flatten, gnu::noinline]] void dots_tiles(const MatvecJob& shared, int64_t row, Range columns, int64_t apart) {
+  using Weight = Stored::Element;
+  const MatvecJob job = shared;
   const float* inputs[Rows];
   unroll<Rows>([&](int r) { inputs[r] = job.input + (row + r) * job.input_stride; });
-  const int64_t ahead = kMatvecLookAhead * kMatvecGroup * job.weight_stride * int64_t{sizeof(Weight)};
-  Tile<Floats, Rows, Columns> tile;
-  tile.clear();
-  along_weights<Stored>(
-      job.depth, [&](int64_t k) { unroll<Columns>([&](int c) { prefetch(weights[c] + k, ahead); }); },
-      [&](auto access, int64_t k) {
-        Floats widened[Columns];
-        unroll<Columns>([&](int c) { widened[c] = Stored::read(access, weights[c] + k); });
-        unroll<Rows>([&](int r) {
-          const Floats x = read(access, inputs[r] + k);
-          unroll<Columns>([&](int c) { tile.at[r][c] = add_product(tile.at[r][c], x, widened[c]); });
+  for (int64_t column = columns.begin; column < columns.end; ++column) {
+    const Weight* weights[Columns];
+    unroll<Columns>([&](int c) {
+      const int64_t own = smaller(column + c * apart, job.columns - 1);
+      weights[c] = static_cast<const Weight*>(job.weights) + own * job.weight_stride;
+    });
+    Tile<Floats, Rows, Columns> tile;
+    tile.clear();
+    along_weights<Stored>(
+        job.depth, [&](int64_t k) { unroll<Columns>([&](int c) { prefetch(weights[c] + k, kMatvecLookAhead); }); },
+        [&](auto access, int64_t k) {
+          Floats widened[Columns];
+          unroll<Columns>([&](int c) { widened[c] = Stored::read(access, weights[c] + k); });
+          unroll<Rows>([&](int r) {
+            const Floats x = read(access, inputs[r] + k);
+            unroll<Columns>([&](int c) { tile.at[r][c] = add_product(tile.at[r][c], x, widened[c]); });
+          });
         });
-      });
-  unroll<Rows>([&](int r) {
-    const Floats sums = lane_sums(tile.at[r]);
-    __builtin_memcpy(job.sums + (row + r) * job.sums_stride + column, &sums, Columns * sizeof(float));
-  });
+    store_lane_sums(tile, job.sums + row * job.sums_stride + column, job.sums_stride, apart);
+  }
 }
 
 inline void matvec_by_dots(const MatvecJob& job) {
-  constexpr int kMostRows = 4;
   with_stored_floats(job.type, [&]<class Stored>(Stored) {
-    for (int64_t column = 0; column < job.columns; column += kMatvecGroup) {
-      for (int64_t row = 0; row < job.rows; row += kMostRows) {
-        with_constant<kMostRows>(job.rows - row, [&](auto rows) {
-          constexpr int kRows = decltype(rows)::value;
-          constexpr int kColumns = (kRows + 1) * kMatvecGroup < kRegisters ? kMatvecGroup : kMatvecGroup / 2;
-          for (int part = 0; part < kMatvecGroup; part += kColumns)
-            dots_tile<Stored, kRows, kColumns>(job, row, column + part);
-        });
-      }
-    }
+    each_dots_tile(job.rows, job.columns, [&](auto rows, auto columns, int64_t row, Range range, int64_t apart) {
+      dots_tiles<Stored, decltype(rows)::value, decltype(columns)::value>(job, row, range, apart);
+    });
   });
 }
 
-// Adds the products of `Steps` inputs, from `k` on, to one row of sums in L1.
+// Adds the products of `Steps` inputs, from `k` on and `apart` from each other, to one row of sums in L1.
 template <class Stored, int Steps>
-inline void add_scaled_weights(const MatvecJob& job, int64_t row, int64_t k) {
+inline void add_scaled_weights(const MatvecJob& job, int64_t row, int64_t k, int64_t apart) {
   using Weight = Stored::Element;
   const Weight* weights[Steps];
   Floats inputs[Steps];
   unroll<Steps>([&](int i) {
-    weights[i] = static_cast<const Weight*>(job.weights) + (k + i) * job.weight_stride;
-    inputs[i] = splat<Floats>(job.input[row * job.input_stride + k + i]);
+    weights[i] = static_cast<const Weight*>(job.weights) + (k + i * apart) * job.weight_stride;
+    inputs[i] = splat<Floats>(job.input[row * job.input_stride + k + i * apart]);
   });
   float* const sums = job.sums + row * job.sums_stride;
-  const int64_t ahead = kMatvecLookAhead * kMatvecGroup * job.weight_stride * int64_t{sizeof(Weight)};
+  const int64_t ahead = job.weight_stride * int64_t{sizeof(Weight)};  // a stream ends with its row
   along_weights<Stored>(
-      job.columns, [&](int64_t c) { unroll<Steps>([&](int i) { prefetch<Fetch::far>(weights[i] + c, ahead); }); },
+      job.columns, [&](int64_t c) { unroll<Steps>([&](int i) { prefetch(weights[i] + c, ahead); }); },
       [&](auto access, int64_t c) {
         Floats products = inputs[0] * Stored::read(access, weights[0] + c);
         unroll<Steps - 1>(
@@ -131,12 +156,12 @@ inline void add_scaled_weights(const MatvecJob& job, int64_t row, int64_t k) {
     for (int64_t c = 0; c < job.columns; c += kLanes<float>) store(job.sums + row * job.sums_stride + c, Floats{});
   }
   with_stored_floats(job.type, [&]<class Stored>(Stored) {
-    int64_t k = 0;
-    for (; k + kMatvecGroup <= job.depth; k += kMatvecGroup) {
-      for (int64_t row = 0; row < job.rows; ++row) add_scaled_weights<Stored, kMatvecGroup>(job, row, k);
+    const int64_t apart = job.depth / kMatvecStreams;
+    for (int64_t k = 0; k < apart; ++k) {
+      for (int64_t row = 0; row < job.rows; ++row) add_scaled_weights<Stored, kMatvecStreams>(job, row, k, apart);
     }
-    for (; k < job.depth; ++k) {
-      for (int64_t row = 0; row < job.rows; ++row) add_scaled_weights<Stored, 1>(job, row, k);
+    for (int64_t k = apart * kMatvecStreams; k < job.depth; ++k) {
+      for (int64_t row = 0; row < job.rows; ++row) add_scaled_weights<Stored, 1>(job, row, k, 0);
     }
   });
 }

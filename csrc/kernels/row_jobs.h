@@ -154,6 +154,42 @@ struct MatvecJob {
   int64_t sums_stride = 0;
 };
 
+inline constexpr int kRotationBlock = 64;
+
+// Rotates each block of a row, and rounds it so that its largest magnitude is `limit`. The kernel returns what 1 then
+// stands for, which is NaN unless the row is finite. The scratch and the output take whole blocks.
+struct RotateJob {
+  const float* input = nullptr;
+  int64_t length = 0;
+  float* scratch = nullptr;
+  float limit = 0;
+  int16_t* halves = nullptr;
+  uint8_t* bytes = nullptr;  // they take the place of `halves`, and have a zero point
+  int32_t zero_point = 0;
+};
+
+// The rows of both sides are dense, and whole blocks.
+struct Int8MatvecJob {
+  int16_t* input = nullptr;  // it is reordered
+  int64_t rows = 0;
+  const int8_t* weights = nullptr;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  int32_t* sums = nullptr;  // rows of whole vectors
+  int64_t sums_stride = 0;
+};
+
+// Overwrites each sum with the float (sum + offset) * column's step * row's step.
+struct ScaleSumsJob {
+  int32_t* sums = nullptr;  // rows of whole vectors
+  int64_t stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const float* row_steps = nullptr;
+  const int32_t* offsets = nullptr;  // whole vectors, or none
+  const float* column_steps = nullptr;
+};
+
 // Pixel x of a dense row is input pixel lower[x], moved towards upper[x] by shares[x]. Nearest has no shares.
 struct StretchJob {
   const float* input = nullptr;

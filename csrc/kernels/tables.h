@@ -14,6 +14,7 @@
 #include "kernels/peak.h"
 #include "kernels/planar.h"
 #include "kernels/resize.h"
+#include "kernels/rotated.h"
 #include "kernels/rounding.h"
 #include "kernels/softmax.h"
 #include "kernels/sparse_gemm.h"
@@ -62,8 +63,8 @@ constexpr CommonKernels common_kernels() {
   return {float_kernels<Float>(),
           float_kernels<Double>(),
           {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, elementwise,
-           widen_rows, matvec_by_dots, matvec_by_columns, stretch_row, blend_rows, recurrent_cell, round_rows,
-           round_columns, weigh_rows, are_finite},
+           widen_rows, matvec_by_dots, matvec_by_columns, rotate_and_round, scale_sums, stretch_row, blend_rows,
+           recurrent_cell, round_rows, round_columns, weigh_rows, are_finite},
           pool_kernels<std::make_signed_t<Byte>>(),
           pool_kernels<Byte>(),
           kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
@@ -81,6 +82,7 @@ constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, 0>{}),
                          {},
                          gemm<Rounded>,
+                         int8_matvec,
                          kQuadDot == QuadDot::signed_bytes};
   if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   return kernels;

@@ -79,6 +79,8 @@ struct RowKernels {
   void (*widen)(const WidenJob&) = nullptr;
   void (*matvec_by_dots)(const MatvecJob&) = nullptr;     // a column's weights are adjacent, as in nn.Linear
   void (*matvec_by_columns)(const MatvecJob&) = nullptr;  // those of one input are, as in x @ W
+  float (*rotate_and_round)(const RotateJob&) = nullptr;
+  void (*scale_sums)(const ScaleSumsJob&) = nullptr;
   void (*stretch)(const StretchJob&) = nullptr;
   void (*blend)(const BlendJob&) = nullptr;
   void (*cell)(const CellJob&) = nullptr;
@@ -109,6 +111,7 @@ struct IntegerKernels {
   ProductKernels<Int16Pairs> pairs;
   ProductKernels<ByteQuads> quads;  // empty without a dot product of bytes
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
+  void (*int8_matvec)(const Int8MatvecJob&) = nullptr;
   bool signed_quads = false;
 };
 

@@ -48,6 +48,7 @@ class Facts:
 
     # Its precision.
     int16: bool = False  # its matrix multiplications may be rounded to that
+    rotated: bool = False  # its weights may be rotated, and rounded to int8
     quantized: bool = False  # it is uint8 with a scale and a zero point
     kept: bool = False  # in float32, by `keep_float`
     key: Hashable = None  # under which calibration files it

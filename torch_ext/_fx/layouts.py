@@ -70,3 +70,10 @@ def orders_if_separate(outputs: list[Any], inputs: list[Tensor]) -> list[Order |
     if len(storages(tensors) - storages(inputs)) < len(tensors):
         return None
     return [memory_order(output) if isinstance(output, Tensor) else None for output in outputs]
+
+
+def identity_of(tensor: Tensor) -> Any:
+    """Equal for views of the same elements, for as long as those live."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return id(tensor)
+    return *storages(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()

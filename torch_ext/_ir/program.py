@@ -10,7 +10,17 @@ from torch import Tensor, fx
 from torch_ext._fx import nodes
 from torch_ext._ir.format import FORMAT_VERSION
 
-CONSTANT_FIELDS = ("weight", "bias", "scale", "shift", "slopes", "statistics", "qparams", "output_qparams")
+CONSTANT_FIELDS = (
+    "weight",
+    "weight_scale",
+    "bias",
+    "scale",
+    "shift",
+    "slopes",
+    "statistics",
+    "qparams",
+    "output_qparams",
+)
 
 
 class Result:

@@ -47,7 +47,7 @@ def _before_repeat(heads: Any) -> Any:
 
 def _fits(query: Any, key: Any, value: Any) -> bool:
     q, k, v = map(nodes.sizes, (query, key, value))
-    if not len(q) == len(k) == len(v) or len(q) not in (3, 4) or k[-2] != v[-2] or not {k[0], v[0]} <= {1, q[0]}:
+    if not len(q) == len(k) == len(v) or len(q) not in (3, 4) or (q[0] == 1 and not k[0] == v[0] == 1):
         return False
     heads = [sizes[1] for sizes in (q, k, v)] if len(q) == 4 else [1]
     return len(set(heads)) == 1 or all(nodes.is_fixed(each) and each > 0 and heads[0] % each == 0 for each in heads)

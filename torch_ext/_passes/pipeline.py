@@ -6,12 +6,14 @@ from functools import partial
 from torch import fx
 
 from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
 from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
 from torch_ext._passes import epilogues, expressions, fake_quantization, fuse, gathers, simplify, sink_views, templates
 from torch_ext._passes.constants import fold_constants
 from torch_ext._passes.glue import lower_glue
 from torch_ext._passes.isolate import isolate, keep_layouts_that_decide_values
 from torch_ext._passes.precision import mark_int16
+from torch_ext._passes.rotated_int8 import round_weights
 from torch_ext._passes.sizes import compute_sizes_from_inputs
 from torch_ext._passes.static_types import note_dtypes, note_ranks
 from torch_ext._passes.widen import widen
@@ -50,6 +52,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
     "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
+    "round weights": round_weights,
     "gather windows": _by_rules(gathers.RULES),
     # What lies between them.
     "lower glue": lower_glue,
@@ -65,3 +68,11 @@ def run_passes(graph: fx.Graph, after: str | None = None, until: str | None = No
     for name in names[names.index(after) + 1 if after else 0 : names.index(until) + 1 if until else None]:
         PASSES[name](graph)
     return graph
+
+
+def finished(folded: fx.Graph, precision: str) -> fx.Graph:
+    """A copy after the remaining passes."""
+    graph = nodes.copy_of(folded)
+    for node in graph.nodes:
+        facts(node).rotated = precision == "int8"
+    return run_passes(graph, after=FOLDING)

@@ -11,7 +11,7 @@ from torch_ext._fx.facts import facts
 from torch_ext._ir import engine
 
 aten = torch.ops.aten
-PRECISIONS = ("float32", "int16")
+PRECISIONS = ("float32", "int16", "int8")
 ROUNDABLE = ("conv", "linear", "transposed_conv", "attention")
 
 
@@ -28,9 +28,7 @@ Precision = str | Quantizer
 
 def check_precision(action: str, precision: Any) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(
-            f"{action}: precision must be 'float32' or 'int16', got {precision!r}. For int8, use quantize."
-        )
+        raise ValueError(f"{action}: precision must be 'float32', 'int16' or 'int8', got {precision!r}")
 
 
 def mark_int16(graph: fx.Graph) -> None:

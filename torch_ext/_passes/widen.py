@@ -47,6 +47,17 @@ def _as_linear(node: fx.Node) -> fx.Node | None:
     return nodes.add(node, aten.linear.default, source, weight.t(), bias)  # type: ignore[union-attr]
 
 
+def _keep_absorbing(scores: fx.Node) -> None:
+    """A mask's lowest float16 absorbs any score, as the lowest float32 does. That shows in a row with no key left."""
+    mask = scores.kwargs["other"]
+    if isinstance(mask, fx.Node) and nodes.dtype(mask) == torch.float32:
+        options: dict[str, Any] = {"sizes": nodes.shape(mask), "of": mask}
+        hidden = nodes.add_helper(scores, aten.eq.Scalar, mask, torch.finfo(torch.float16).min, **options)
+        describe(hidden, hidden, dtype=torch.bool)
+        lowest = torch.finfo(torch.float32).min
+        nodes.update(scores, other=nodes.add_helper(scores, aten.masked_fill.Scalar, mask, hidden, lowest, **options))
+
+
 class _Widener:
     def __init__(self) -> None:
         self._widened: dict[fx.Node, torch.dtype] = {}  # with the dtype that each had
@@ -102,8 +113,11 @@ class _Widener:
             kept = ("key", "value") if nodes.has_sure_rank(node) else ()
         elif node.target in elementwise.CASTS:
             kept = ("self",) if node.target is not aten.to.dtype_layout or node.kwargs["dtype"] else ()
+        was_float16 = nodes.dtype(node) == torch.float16
         self._convert(node, kept)
         self._note_widened(node)
+        if was_float16 and node.target is aten.add.Tensor and all(nodes.packet(user) is aten.softmax for user in node.users):
+            _keep_absorbing(node)
 
 
 def widen(graph: fx.Graph) -> None:

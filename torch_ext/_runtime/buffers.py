@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch_ext import _torch_compat as compat
 from torch_ext._fx import nodes
 from torch_ext._fx.facts import facts
+from torch_ext._fx.layouts import identity_of
 from torch_ext._ir import engine
 from torch_ext._runtime.partitions import with_programs
 from torch_ext._runtime.weights import forget_packings_when_freed
@@ -36,12 +37,6 @@ def _storage(tensor: Tensor) -> int:
     return compat.storage_address(tensor.untyped_storage()) if tensor.layout == torch.strided else id(tensor)
 
 
-def _identity(tensor: Tensor) -> Any:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
-        return id(tensor)
-    return _storage(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def with_buffers(finished: fx.Graph, to_be_saved: bool) -> tuple[fx.Graph, dict[str, Tensor]]:
     """A graph of programs, and its buffers. Those `to_be_saved` suit safetensors: they share no memory."""
     graph, tensors = nodes.copy_of(finished), dict[str, Tensor]()
@@ -50,7 +45,7 @@ def with_buffers(finished: fx.Graph, to_be_saved: bool) -> tuple[fx.Graph, dict[
     storages: set[int] = set()
 
     def keep(node: fx.Node, role: str, tensor: Tensor) -> Tensor:
-        if (key := _identity(tensor)) not in kept:
+        if (key := identity_of(tensor)) not in kept:
             is_dense = tensor.layout == torch.strided
             # A view would carry its whole base into every saved file.
             is_view = is_dense and tensor.untyped_storage().nbytes() != tensor.nbytes

@@ -20,7 +20,7 @@ from torch_ext._frontend.process import for_inference
 from torch_ext._fx.errors import NotCapturable
 from torch_ext._fx.layouts import storages
 from torch_ext._library import native
-from torch_ext._passes.pipeline import FOLDING, run_passes
+from torch_ext._passes.pipeline import FOLDING, finished, run_passes
 from torch_ext._passes.precision import Precision
 from torch_ext._runtime.buffers import with_buffers
 from torch_ext._runtime.emit import Emitter
@@ -81,8 +81,9 @@ class CompiledGraph:
         with for_inference():
             graph, precision = self._traced.bound(weights), self._precision()
             run_passes(graph, until=FOLDING)
-            is_plain = isinstance(precision, str)
-            graph, function = (run_passes(graph, after=FOLDING), None) if is_plain else precision.finish(graph)  # type: ignore[union-attr]
+            graph, function = (
+                (finished(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
+            )
             function, constants = (function, []) if function else eager_function(graph, precision != "float32")
             own, views = _separated(constants, weights)
         inputs = [index for index in range(len(values)) if index not in weights]
@@ -131,9 +132,9 @@ class CompiledGraph:
             compat.set_grad_enabled(was_enabled if final is None else final)
 
 
-def eager_function(finished: fx.Graph, rounds: bool) -> tuple[Callable[..., Any], list[Tensor]]:
+def eager_function(graph: fx.Graph, rounds: bool) -> tuple[Callable[..., Any], list[Tensor]]:
     """A function for eager calls alone, and the buffers that it takes before the graph's inputs."""
-    graph, buffers = with_buffers(finished, to_be_saved=False)
+    graph, buffers = with_buffers(graph, to_be_saved=False)
     if not rounds:
         drop_int16(graph)
     return partial(Emitter(graph).eager_function(), Memo()), list(buffers.values())

@@ -27,7 +27,7 @@ from torch_ext._fx.errors import NotCapturable
 from torch_ext._fx.facts import facts
 from torch_ext._passes.fake_quantization import FAKE
 from torch_ext._passes.isolate import WRITTEN, own
-from torch_ext._passes.pipeline import FOLDING, run_passes
+from torch_ext._passes.pipeline import FOLDING, finished, run_passes
 from torch_ext._passes.precision import Precision
 from torch_ext._passes.widen import NARROW
 from torch_ext._runtime import report
@@ -121,11 +121,15 @@ def compile_module(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     while True:
         for raw in capture(module, interface, given, fixed, trace):
             folded = run_passes(nodes.copy_of(raw.graph), until=FOLDING)
-            finished = run_passes(nodes.copy_of(folded), after=FOLDING)
-            compiled = Compiled(dataclasses.replace(raw, graph=folded), finished, _architecture(module), (args, kwargs))
+            compiled = Compiled(
+                dataclasses.replace(raw, graph=folded),
+                finished(folded, "float32"),
+                _architecture(module),
+                (args, kwargs),
+            )
             if _reproduces(raw, compiled, args, kwargs, expected):
                 break
-        unsound = probe(module, raw, given, _copies_that_matter(raw.graph, finished))
+        unsound = probe(module, raw, given, _copies_that_matter(raw.graph, compiled.finished))
         if variable := before.first_change():
             raise NotCapturable(f"it changes '{variable}' in forward, for other inputs than the example")
         if not unsound:
@@ -150,6 +154,11 @@ class ModelCopy:
     notes: list[str] = field(default_factory=list)
     eager_layers: report.Work = field(default_factory=report.Work)  # those that are in no graph
     precision: Precision = "float32"  # of the original too, where that is kept
+
+    def set_precision(self, precision: str) -> None:
+        self.precision = precision
+        for each in self.graphs.values() if precision == "int8" else ():
+            each.finished, each.quantized = finished(each.capture.graph, precision), True
 
     def assemble(self, build: Callable[[str, Compiled], Module], plain: bool = True) -> Module:
         """With `plain`, a graph that can stand for the whole model gets no wrapper."""

@@ -14,7 +14,11 @@ COST_OF_AN_ELEMENT = 16  # multiply-adds take about as long as a pass over memor
 OPERATORS = {
     **{"conv": "fused_conv2d", "linear": "fused_linear", "transposed_conv": "fused_conv_transpose2d"},
     **{"int8_conv": "quantized_conv2d", "int8_linear": "quantized_linear", "affine": "fused_elementwise"},
-    **{"int8_transposed_conv": "quantized_transposed_conv", "global_avg_pool": "global_avg_pool2d"},
+    **{
+        "rotated_linear": "int8_linear",
+        "int8_transposed_conv": "quantized_transposed_conv",
+        "global_avg_pool": "global_avg_pool2d",
+    },
 }
 
 

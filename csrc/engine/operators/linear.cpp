@@ -6,7 +6,6 @@
 namespace torch_ext::engine {
 namespace {
 
-constexpr int64_t kMostMatvecRows = 8;
 constexpr int64_t kMostUnpackedRows = 4;  // for more, float32 weights are worth a packed copy
 constexpr int64_t kMostStacked = 4;       // layers
 

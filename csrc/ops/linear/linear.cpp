@@ -9,54 +9,10 @@ namespace {
 
 constexpr double kLoadCost = 8;  // of fetching a vector of weights from memory, in vector multiplies
 
-FloatEpilogue<float> epilogue_for(const Linear& linear, const Buffers& buffers) {
-  FloatEpilogue<float> epilogue = linear.epilogue;
-  epilogue.output = static_cast<float*>(buffers.output);
-  epilogue.residual = static_cast<const float*>(buffers.residual);
-  return epilogue;
-}
-
 int64_t threads_for(const Context& context, const Linear& p) {
   const double vectors = static_cast<double>(p.depth * p.columns) / context.products<Float32>().lanes;
   return context.threads.worth(vectors * (static_cast<double>(p.rows) + kLoadCost)).count;
 }
-
-class Matvec final : public Layer {
- public:
-  Matvec(const Context& context, const Linear& linear) : context_(context), p_(linear) {
-    threads = threads_for(context, linear);
-    const int64_t by_bytes = p_.depth * p_.columns * bytes_of(p_.weight.dtype) / kTaskBytes;
-    const int64_t wanted = by_dots() ? by_bytes : ceil_div(p_.rows * p_.columns, kMostSums);
-    tasks = smaller(units(), round_up(larger(1, wanted), threads));
-    algorithm = "matvec";
-  }
-
-  void run(int64_t task, const Buffers& buffers) const override {
-    const Range own = even_part(units(), tasks, task);
-    const Range columns{own.begin * kUnit, smaller(p_.columns, own.end * kUnit)};
-    const int64_t stride = own.size() * kUnit;
-    const Scratch<float> sums(p_.rows * stride);
-    const RowKernels& kernels = context_.rows();
-    (by_dots() ? kernels.matvec_by_dots : kernels.matvec_by_columns)(
-        {static_cast<const float*>(buffers.inputs[0]), p_.input_stride, p_.rows, p_.weight.from(0, columns.begin).data,
-         float_type(p_.weight.dtype), by_dots() ? p_.weight.column_stride : p_.weight.row_stride, p_.depth,
-         columns.size(), sums.data(), stride});
-    context_.products<Float32>().finish(
-        {sums.data(), stride, p_.rows, columns.size(), nullptr, p_.output_stride, columns.begin},
-        epilogue_for(p_, buffers));
-  }
-
- private:
-  static constexpr int64_t kUnit = 16;             // columns: whole vectors, and whole cache lines of the output
-  static constexpr int64_t kTaskBytes = 64 << 10;  // of weights; a few microseconds, which is all that a thread waits
-  static constexpr int64_t kMostSums = 4096;       // that are updated for each input, inside L1
-
-  bool by_dots() const { return p_.weight.row_stride == 1; }
-  int64_t units() const { return ceil_div(p_.columns, kUnit); }
-
-  const Context context_;
-  const Linear p_;
-};
 
 class WideningGemm final : public Layer {
  public:
@@ -79,7 +35,7 @@ class WideningGemm final : public Layer {
     const Scratch<float> packed(panel_size * (row_blocks_ > 1 ? own.size() : 1));
     const Scratch<float> sums(most_rows * panels_.widest());
     const Scratch<int64_t> offsets(2 * most_rows);
-    const FloatEpilogue<float> epilogue = epilogue_for(p_, buffers);
+    const FloatEpilogue<float> epilogue = epilogue_at(p_.epilogue, buffers);
     constexpr int64_t kOneRun = 0;
     for (int64_t block = 0; block < row_blocks_; ++block) {
       const Range rows = even_part(p_.rows, row_blocks_, block);
@@ -125,8 +81,23 @@ class WideningGemm final : public Layer {
 
 }  // namespace
 
-Prepared prepare_matvec(const Context& context, const Linear& linear) {
-  return std::make_unique<Matvec>(context, linear);
+Prepared prepare_matvec(const Context& context, const Linear& p) {
+  constexpr int64_t kMostSums = 4096;  // that are updated for each input, inside L1
+  const bool by_dots = p.weight.row_stride == 1;
+  const int64_t column_bytes = p.depth * bytes_of(p.weight.dtype);
+  const auto work = [context, p, by_dots](Range columns, const Buffers& buffers) {
+    const int64_t stride = round_up(columns.size(), kMatvecUnit);
+    const Scratch<float> sums(p.rows * stride);
+    (by_dots ? context.rows().matvec_by_dots : context.rows().matvec_by_columns)(
+        {static_cast<const float*>(buffers.inputs[0]), p.input_stride, p.rows, p.weight.from(0, columns.begin).data,
+         float_type(p.weight.dtype), by_dots ? p.weight.column_stride : p.weight.row_stride, p.depth, columns.size(),
+         sums.data(), stride});
+    context.products<Float32>().finish(
+        {sums.data(), stride, p.rows, columns.size(), nullptr, p.output_stride, columns.begin},
+        epilogue_at(p.epilogue, buffers));
+  };
+  return by_dots ? matvec_layer(context, "matvec", p.columns, column_bytes, work)
+                 : matvec_layer(context, "matvec", p.columns, column_bytes, work, kMostSums / p.rows * column_bytes);
 }
 
 Prepared prepare_widening_gemm(const Context& context, const Linear& linear) {

@@ -16,6 +16,30 @@ struct Linear {
   bool has_adjacent_weights() const { return weight.row_stride == 1 || weight.column_stride == 1; }
 };
 
+inline constexpr int64_t kMostMatvecRows = 8;
+inline constexpr int64_t kMatvecUnit = 16;  // columns: whole vectors, and whole cache lines of the output
+
+// For the rows of one call from element `first` of the output on.
+inline FloatEpilogue<float> epilogue_at(FloatEpilogue<float> epilogue, const Buffers& buffers, int64_t first = 0) {
+  epilogue.output = static_cast<float*>(buffers.output) + first;
+  epilogue.residual = buffers.residual != nullptr ? static_cast<const float*>(buffers.residual) + first : nullptr;
+  return epilogue;
+}
+
+// A layer whose tasks each read the weights of some columns: work(columns, buffers).
+template <class Work>
+Prepared matvec_layer(const Context& context, const char* name, int64_t columns, int64_t column_bytes, Work work,
+                      int64_t task_bytes = 512 << 10) {  // long streams, and 20 µs that a thread may wait
+  constexpr double kByteCost = 0.25;                     // in vector operations
+  const int64_t units = ceil_div(columns, kMatvecUnit);
+  Prepared layer = split_layer(context, name, units, static_cast<double>(columns * column_bytes) * kByteCost,
+                               [columns, work](Range own, const Buffers& buffers) {
+                                 work({own.begin * kMatvecUnit, smaller(columns, own.end * kMatvecUnit)}, buffers);
+                               });
+  layer->tasks = smaller(units, round_up(larger(1, columns * column_bytes / task_bytes), layer->threads));
+  return layer;
+}
+
 // For a few rows, whose time is that of reading the weights. It needs adjacent weights.
 Prepared prepare_matvec(const Context& context, const Linear& linear);
 

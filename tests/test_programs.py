@@ -102,3 +102,20 @@ def test_more_live_values_than_the_arena_searches_keep_their_own_memory():
     program = "\n".join(["torch_ext program 2", "input", *scaled, *sums, f"output inputs={2 * count} planar=0"])
     expected = sum(torch.nn.functional.leaky_relu(x.double(), index / count) for index in [*range(count), count - 1])
     assert_near(ops.run_program(program, [x], None)[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("channels", [9, 10, 18, 35, 70])
+def test_a_fused_depthwise_layer_with_a_partial_vector_is_right_on_many_threads(target, channels):
+    x, expand, depthwise = torch.randn(1, 400, 14, 14), torch.randn(channels, 400, 1, 1), torch.randn(channels, 1, 3, 3)
+    lines = [
+        "torch_ext program 3",
+        "input",
+        "constant",
+        "constant",
+        "conv inputs=%0 weight=%1 stride=1,1 padding=0,0,0,0",
+    ]
+    lines += [f"conv inputs=%3 weight=%2 stride=1,1 padding=1,1,1,1 groups={channels}", "output inputs=%4"]
+    expected = torch.conv2d(torch.conv2d(x, expand), depthwise, None, 1, 1, 1, channels)
+    for threads in (2, 3, 5, 9):
+        torch.set_num_threads(threads)
+        assert_near(ops.run_program("\n".join(lines), [x], [expand, depthwise])[0], expected, 1e-5)

@@ -51,7 +51,7 @@ class Bottleneck final : public Layer {
     threads = second_.context.threads.worth(work).count;
     blocks_ = Blocks({.extents = {between[kBatch], 1, height, 1},
                       .size = height,
-                      .columns = project_ ? 1 : expand_.direct.panels().count(),
+                      .columns = project_ ? 1 : separable_panels(),
                       .heavy_weights = !project_ && is_cut_by_channels(between)},
                      threads);
     tasks = blocks_.tasks();
@@ -62,7 +62,8 @@ class Bottleneck final : public Layer {
   // A task's box is rows of one image.
   void run(int64_t task, const Buffers& buffers) const override {
     Box box = blocks_.box(task);
-    const Range slice = project_ ? Range{0, expand_.direct.panels().count()} : blocks_.slice(task);
+    Range slice = blocks_.slice(task);
+    if (project_ || slice.end == separable_panels()) slice.end = expand_.direct.panels().count();
     const Window& down = second_.problem.shape.axes[kHeight];
     const Window& across = second_.problem.shape.axes[kWidth];
     const int64_t reach = (down.taps - 1) * down.dilation;
@@ -102,6 +103,12 @@ class Bottleneck final : public Layer {
 
  private:
   int64_t channels() const { return second_.problem.shape.out_channels; }
+
+  // The depthwise layer's partial last vector overlaps the one before it, so those two must be in one slice.
+  int64_t separable_panels() const {
+    const int64_t count = expand_.direct.panels().count();
+    return count > 1 && expand_.direct.panels().columns(count - 1).channels.size() < lanes_ ? count - 1 : count;
+  }
 
   Layout rows_of_scratch(int64_t width, Range channels) const {
     const int64_t pixel = round_up(channels.size(), lanes_);

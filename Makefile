@@ -51,6 +51,8 @@ bench-manual: build .venv/peers
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
+	$(BENCH) generation
+	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders
 	$(BENCH).engine
 	$(BENCH).resources
 	$(BENCH) sweep --rounds 3 --output $(RESULTS)/sweep

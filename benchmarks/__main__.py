@@ -9,7 +9,19 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import float_conv, int8_conv, libraries, matmul, networks, pooling, report, row_layers, three_body
+from benchmarks import (
+    encoders,
+    float_conv,
+    generation,
+    int8_conv,
+    libraries,
+    matmul,
+    networks,
+    pooling,
+    report,
+    row_layers,
+    three_body,
+)
 from benchmarks.timing import OURS, Row, machine, machine_limits, medians, set_up
 
 OPERATOR_SUITES = {
@@ -45,7 +57,9 @@ def measure(row: Row, rounds: int, limits: dict[str, float]) -> report.Result:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks, libraries"
+        "suites",
+        nargs="*",
+        help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks, libraries, encoders, generation",
     )
     parser.add_argument("--filter", default="", help="keeps the rows whose group and name match this pattern")
     parser.add_argument("--threads", type=int, default=2)
@@ -54,12 +68,15 @@ def main() -> None:
         "--no-inductor", action="store_true", help="leaves out torch.compile, which compiles for minutes"
     )
     parser.add_argument("--output", type=Path, default=report.RESULTS / "results", help="gets .json and .png")
+    if sys.argv[1:2] == ["generation"]:  # it has options of its own
+        return generation.main(sys.argv[2:])
     options = parser.parse_args()
     suites = {
         **OPERATOR_SUITES,
         "sweep": lambda: [*float_conv.sweep(), *row_layers.sweep()],
         "networks": partial(networks.rows, not options.no_inductor),
         "libraries": libraries.rows,
+        "encoders": encoders.rows,
     }
     if unknown := set(options.suites) - set(suites):
         parser.error(f"no such suite: {', '.join(unknown)}")

@@ -62,6 +62,14 @@ def new_sizes() -> Measures:
         calls = [partial(fast, torch.randn(1, 3, size, size + 3)) for size in range(200, 240)]
         ratios = [_seconds(call) / statistics.median(_seconds(call) for _ in range(3)) for call in calls]
         yield f"{name}, time of the first call at a new size over a later one", f"{statistics.median(ratios):.2f}"
+    fast, ids = optimized("minilm")
+    lengths, ratios = [*range(12, 21)] * 5, []
+    for length in lengths:  # plans for other sizes push the earlier ones out
+        for other in range(21, 38):
+            fast(ids[:, :other])
+        call = partial(fast, ids[:, :length])
+        ratios.append(_seconds(call) / statistics.median(_seconds(call) for _ in range(3)))
+    yield "minilm near 16 tokens, the same", f"{statistics.median(ratios):.2f}"
 
 
 def forms() -> Measures:

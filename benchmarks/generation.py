@@ -1,4 +1,4 @@
-"""Times transformers' `generate` against its peers: `python -m benchmarks.generation [model ...]`.
+"""Times transformers' `generate` against its peers: `python -m benchmarks generation [model ...]`.
 
 The peers are optional: `pip install ctranslate2 gguf llama-cpp-python`.
 """
@@ -34,7 +34,9 @@ SPEECH_START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimest
 
 def _generate(model: Any, prompts: Tensor, count: int, beams: int) -> list[int]:
     given = {"language": "en"} if prompts.is_floating_point() else {"attention_mask": torch.ones_like(prompts)}
-    tokens = model.generate(prompts, **given, min_new_tokens=count, max_new_tokens=count, num_beams=beams, do_sample=False)
+    tokens = model.generate(
+        prompts, **given, min_new_tokens=count, max_new_tokens=count, num_beams=beams, do_sample=False
+    )
     return tokens[0, -count:].tolist()
 
 
@@ -42,7 +44,10 @@ def _contenders(key: str, precision: str) -> tuple[Any, Any, dict[str, Generate]
     import transformers
 
     name, kind = MODELS[key]
-    model, tokenizer = getattr(transformers, kind).from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    model, tokenizer = (
+        getattr(transformers, kind).from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
     found = {OURS: partial(_generate, model)}
     if importlib.util.find_spec("ctranslate2"):
         found["CTranslate2"] = peers.ctranslate2(name, model, precision, tokenizer.convert_tokens_to_ids(SPEECH_START))
@@ -74,18 +79,22 @@ def _bytes_of_a_step(model: Any, precision: str) -> int:
     """Of the matrices that a decoding step multiplies by, leaving out the cache."""
     body = model.get_decoder() if model.config.is_encoder_decoder else model
     cached = ("encoder_attn.k_", "encoder_attn.v_", "EncDecAttention.k", "EncDecAttention.v")
-    layers = [m for name, m in body.named_modules() if not isinstance(m, torch.nn.Embedding) and not any(x in name for x in cached)]
+    layers = [
+        m
+        for name, m in body.named_modules()
+        if not isinstance(m, torch.nn.Embedding) and not any(x in name for x in cached)
+    ]
     weights = {w for layer in (*layers, model.get_output_embeddings()) for w in layer.parameters(False) if w.dim() == 2}
     return sum(w.numel() if precision == "int8" else w.nbytes for w in weights)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks generation", description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--precisions", nargs="+", default=["float32", "int8"])
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     set_up()
     torch.set_num_threads(2)
     bandwidth, rows = machine_limits()["bandwidth"], []
@@ -95,16 +104,29 @@ def main() -> None:
         for case in (each for each in options.cases if (key, each) != ("whisper", "long")):
             batch, length, beams = CASES[case]
             ids = torch.tensor(tokenizer(TEXT * 60, add_special_tokens=False).input_ids)
-            prompts = torch.randn(batch, 80, 3000) if key == "whisper" else ids.unfold(0, length, 1)[:batch].contiguous()
+            prompts = (
+                torch.randn(batch, 80, 3000) if key == "whisper" else ids.unfold(0, length, 1)[:batch].contiguous()
+            )
             able = {name: call for name, call in calls.items() if name != "llama.cpp" or batch == beams == 1}
             found = _measure(able, prompts, beams, options.rounds)
             best = min((each["seconds"] for name, each in found.items() if name != OURS), default=float("nan"))
             share = _bytes_of_a_step(model, precision) / found[OURS]["step"] / bandwidth
-            rows.append({"model": key, "precision": precision, "case": case, "ratio": best / found[OURS]["seconds"], "share": share, **found})
-            figures = (f"{name} {x['prompt'] * 1e3:.0f} ms + {batch / x['step']:.0f} tokens/s ({x['same']} alike)" for name, x in found.items())
-            print(f"{key} {precision} {case}: {rows[-1]['ratio']:.2f}x, {share:.0%} of bandwidth; {'; '.join(figures)}", flush=True)
+            rows.append(
+                {
+                    "model": key,
+                    "precision": precision,
+                    "case": case,
+                    "ratio": best / found[OURS]["seconds"],
+                    "share": share,
+                    **found,
+                }
+            )
+            figures = (
+                f"{name} {x['prompt'] * 1e3:.0f} ms + {batch / x['step']:.0f} tokens/s ({x['same']} alike)"
+                for name, x in found.items()
+            )
+            print(
+                f"{key} {precision} {case}: {rows[-1]['ratio']:.2f}x, {share:.0%} of bandwidth; {'; '.join(figures)}",
+                flush=True,
+            )
     report.save(report.RESULTS / "generation", bandwidth=bandwidth, rows=rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -31,7 +31,9 @@ def ctranslate2(name: str, model: Any, compute_type: str, start: list[int]) -> G
             return runner.generate(features, [start] * len(prompts), **options)[0].sequences_ids[0]
         words = [tokenizer.convert_ids_to_tokens(row) for row in prompts.tolist()]
         if kind is peer.Translator:
-            results = runner.translate_batch(words, beam_size=beams, min_decoding_length=count, max_decoding_length=count)
+            results = runner.translate_batch(
+                words, beam_size=beams, min_decoding_length=count, max_decoding_length=count
+            )
             return tokenizer.convert_tokens_to_ids(results[0].hypotheses[0])
         options = {"beam_size": beams, "min_length": count, "max_length": count, "include_prompt_in_result": False}
         return runner.generate_batch(words, **options)[0].sequences_ids[0]
@@ -54,7 +56,10 @@ def _write_gguf(model: Any, path: Path, kind: str) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names, stored = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), gguf.GGMLQuantizationType[kind]
+    names, stored = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
+        gguf.GGMLQuantizationType[kind],
+    )
     for name, parameter in model.named_parameters():
         weight, new_name = parameter.float(), names.get_name(name, try_suffixes=[".weight"])
         if "q_proj" in name or "k_proj" in name:  # it rotates adjacent pairs, and not the halves of a head
@@ -63,7 +68,12 @@ def _write_gguf(model: Any, path: Path, kind: str) -> None:
             writer.add_tensor(new_name, weight.numpy())
         else:
             writer.add_tensor(new_name, gguf.quantize(weight.numpy(), stored), raw_dtype=stored)
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
 
 
@@ -86,7 +96,9 @@ def llama_cpp(model: Any, kind: str) -> Generate:
             tokens = (ctypes.c_int32 * len(pending))(*pending)
             if peer.llama_decode(context, peer.llama_batch_get_one(tokens, len(pending))):
                 raise RuntimeError("llama.cpp could not decode")
-            pending = [int(np.ctypeslib.as_array(peer.llama_get_logits_ith(context, -1), [model.config.vocab_size]).argmax())]
+            pending = [
+                int(np.ctypeslib.as_array(peer.llama_get_logits_ith(context, -1), [model.config.vocab_size]).argmax())
+            ]
             made += pending
         return made
 

@@ -103,7 +103,27 @@ def precisions(record: dict[str, Any]) -> list[str]:
     return _table(["Speed; error", *names], ([name, *figures] for name, figures in cells.items()))
 
 
+def generation(record: dict[str, Any]) -> list[str]:
+    names = ["torch_ext", "CTranslate2", "llama.cpp"]
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        figures = [f"{row[x]['prompt'] * 1e3:.0f}; {row[x]['step'] * 1e3:.1f}" if x in row else "" for x in names]
+        return [row["model"], row["precision"], row["case"], f"{row['ratio']:.2f}", *figures, f"{row['share']:.0%}"]
+
+    return _table(["Model", "Precision", "Case", "Figure", *names, "Of the bandwidth"], map(cells, record["rows"]))
+
+
+def encoders(record: dict[str, Any]) -> list[str]:
+    rows = [
+        (x["name"], x["group"].split()[1], f"{x['seconds'] * 1e3:.1f}", f"{x['ratio']:.2f}", x["note"])
+        for x in record["rows"]
+    ]
+    return _table(["Model", "Precision", "ms", "Figure", "Notes"], rows)
+
+
 TABLES = {
+    "generation": generation,
+    "encoders": encoders,
     "precisions": precisions,
     "networks": networks,
     "operators": operators,

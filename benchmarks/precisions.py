@@ -12,7 +12,7 @@ from benchmarks.timing import OURS, machine, medians, set_up
 
 OUTPUT = report.RESULTS / "precisions"
 COLOURS = {OURS: "#d9822b", "ONNX Runtime": "#2b7bba", "OpenVINO": "#5b9e4d"}
-MARKERS = {"float32": "o", "int16": "D", "bfloat16": "s", "int8": "^"}
+MARKERS = {"float32": "o", "int16": "D", "bfloat16": "s", "int8": "^", "int8, no data": "v"}
 
 
 def measure(name: str) -> list[dict[str, Any]]:
@@ -24,6 +24,7 @@ def measure(name: str) -> list[dict[str, Any]]:
         (OURS, "float32"): torch_ext.optimize(model, (x,)),
         (OURS, "int16"): torch_ext.optimize(model, (x,), precision="int16"),
         (OURS, "int8"): torch_ext.quantize(model, calibration, progress=False),
+        (OURS, "int8, no data"): torch_ext.optimize(model, (x,), precision="int8"),
         ("ONNX Runtime", "float32"): peers.from_onnx(model, x),
         ("ONNX Runtime", "int8"): peers.from_onnx_int8(model, calibration),
         ("OpenVINO", "float32"): peers.from_onnx(model, x, peers.openvino_request),
@@ -68,7 +69,7 @@ def main() -> None:
     for name in pretrained.INT16_BOUNDS:
         for row in measure(name):
             rows.append(row)
-            label = f"{name:<22} {row['engine']:<13} {row['precision']:<9}"
+            label = f"{name:<22} {row['engine']:<13} {row['precision']:<13}"
             print(f"{label} {row['seconds'] * 1e3:7.1f} ms {row['speed']:5.2f}x  error {row['error']:.1e}", flush=True)
     report.save(OUTPUT, rows=rows)
     chart(rows, machine(), OUTPUT.with_suffix(".png"))

@@ -11,9 +11,19 @@ from support import assert_near
 from torch_ext import optimize, report
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-DECODER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 90}
+DECODER = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 90,
+}
 GROUPED = DECODER | {"num_key_value_heads": 2}
-BOTH = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 40))}
+BOTH = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 40))
+}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 FAMILIES = {
     "llama": GROUPED,
@@ -25,12 +35,29 @@ FAMILIES = {
     "opt": {**DECODER, "ffn_dim": 80, "word_embed_proj_dim": 32},
     "falcon": {name: DECODER[name] for name in DECODER if name != "intermediate_size"},
     "mixtral": GROUPED | {"num_local_experts": 4},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 1, "num_heads": 4, "vocab_size": 90, "decoder_start_token_id": 0},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 40,
+        "num_layers": 1,
+        "num_heads": 4,
+        "vocab_size": 90,
+        "decoder_start_token_id": 0,
+    },
     "bart": {"d_model": 32, "vocab_size": 90, **BOTH},
-    "whisper": {"d_model": 32, "vocab_size": 90, "max_source_positions": 20, "decoder_start_token_id": 1, "begin_suppress_tokens": None, **BOTH},
+    "whisper": {
+        "d_model": 32,
+        "vocab_size": 90,
+        "max_source_positions": 20,
+        "decoder_start_token_id": 1,
+        "begin_suppress_tokens": None,
+        **BOTH,
+    },
 }
 QUICK = ("llama", "gpt2", "t5")
-each_family = pytest.mark.parametrize("family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES])
+each_family = pytest.mark.parametrize(
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
 
 
 def tiny(family, dtype=torch.float32):
@@ -56,7 +83,12 @@ def prompt(model, batch=1, length=6):
 
 def generated(model, given, count=7, **options):
     torch.manual_seed(1)
-    options |= {"min_new_tokens": count, "max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    options |= {
+        "min_new_tokens": count,
+        "max_new_tokens": count,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     return model.generate(**given, **options)
 
 
@@ -84,7 +116,9 @@ def test_a_step_gives_eagers_logits_in_at_most_two_engine_calls(family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "t5", "whisper", "gemma2"))])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "t5", "whisper", "gemma2"))]
+)
 def test_a_narrow_model_is_as_close_to_float32_as_eager_is(family, dtype):
     fast, plain = twins(family, dtype)
     wide, given = copy.deepcopy(plain).float(), prompt(plain, 2, 12)

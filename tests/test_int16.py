@@ -246,14 +246,14 @@ def test_strict_mode_rounds_directly():
 
 def test_another_precision_is_refused_with_the_choices():
     model, x = nn.Linear(4, 4).eval(), torch.randn(1, 4)
-    for precision in ("int8", torch.bfloat16, None):
+    for precision in ("int4", torch.bfloat16, None):
         for call in (
             lambda: optimize(model, (x,), precision=precision),  # noqa: B023
             lambda: optimize(model, inplace=True, precision=precision),  # noqa: B023
             lambda: torch.compile(model, backend="torch_ext", options={"precision": precision})(x),  # noqa: B023
         ):
             torch.compiler.reset()
-            with pytest.raises((ValueError, RuntimeError), match="precision must be 'float32' or 'int16'"):
+            with pytest.raises((ValueError, RuntimeError), match="precision must be 'float32', 'int16' or 'int8'"):
                 call()
 
 

@@ -1,5 +1,5 @@
 import itertools
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_ext._torch_compat import pytree
 
 
-def _length(batches: Iterable[Any]) -> int | None:
+def _length(batches: Any) -> int | None:
     try:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # a DataLoader over a stream
@@ -29,23 +29,25 @@ def _check_options(model: torch.nn.Module, batches: Any, kept: list[str], max_er
 
 
 def _check_first_call(model: torch.nn.Module, call: Any) -> None:
-    """PyTorch's own message for a byte image speaks of a bias."""
+    """PyTorch's own message for a uint8 image speaks of a bias."""
     from torch_ext._frontend.copying import independent_copy
     from torch_ext._frontend.observe import run_example
+    from torch_ext._quantization.batches import USE_A_FUNCTION
 
-    if any(getattr(leaf, "dtype", None) == torch.uint8 for leaf in pytree.tree_leaves(call)):
-        try:
-            run_example(independent_copy(model), *call)
-        except Exception as error:  # the model's own errors can be of any type
+    try:
+        run_example(independent_copy(model), *call)
+    except Exception as error:  # the model's own errors can be of any type
+        if any(getattr(leaf, "dtype", None) == torch.uint8 for leaf in pytree.tree_leaves(call)):
             raise ValueError(
                 "quantize: the model cannot run a batch that holds uint8. Give it the floats that it takes, "
                 f"such as x.float() / 255. ({error})"
             ) from error
+        raise ValueError(f"quantize: the first batch does not fit forward ({error}). {USE_A_FUNCTION}") from error
 
 
 def quantize(
     model: torch.nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | Callable[[], Any],
     *,
     keep_float: Iterable[str] = (),
     progress: bool = True,
@@ -56,15 +58,17 @@ def quantize(
     """Like `optimize`, in exact int8. The result takes and returns float tensors.
 
     Each of `batches` is a tensor, a tuple of inputs, an (input, label) pair or a mapping of keyword arguments.
+    `batches` may instead be a function of no arguments that calls the model. In place, its result is judged.
     Layers move to int16 or float32 until each output is within a relative error of the model's on those batches:
     `max_error`, or by default 10%, and 3% for a transformer.
     `keep_float` names submodules that stay in float32. `calibration="minmax"` clips no value that the batches give.
     """
     # torch.export takes a second to import.
+    from torch_ext._frontend.copying import independent_copy
     from torch_ext._frontend.process import for_inference, our_turn
     from torch_ext._legacy.state_dicts import with_migration
     from torch_ext._legacy.submodules import accept_old_submodules
-    from torch_ext._quantization.batches import as_calls
+    from torch_ext._quantization.batches import as_calls, as_tensors, calls_made_by
     from torch_ext._quantization.recipe import Recipe
     from torch_ext._quantization.trained import with_fixed_quantizers
     from torch_ext._quantization.tuning import Tuner
@@ -73,29 +77,36 @@ def quantize(
     from torch_ext._runtime.in_place import undone_on_error
     from torch_ext._runtime.weights import forget_packings
 
-    model = model if inplace else with_fixed_quantizers(model)
+    given, model = model, model if inplace else with_fixed_quantizers(model)
     check_model(model, "quantize")
     recipe = Recipe([keep_float] if isinstance(keep_float, str) else list(keep_float))
     _check_options(model, batches, recipe.kept, max_error, calibration)
-    calls = as_calls(model, batches)
+    function = None if isinstance(batches, Iterable) or not callable(batches) else batches
 
     with for_inference(), undone_on_error(model):
+        if function is None:
+            calls = as_calls(model, batches)  # type: ignore[arg-type]
+        else:
+            calls = iter([((), {})] if inplace else calls_made_by(function, given))
         if (first := next(calls, None)) is None:
             raise ValueError("quantize: batches is empty; calibration needs at least one batch")
-        _check_first_call(model, first)
-        materialize(model, *first)
+        if any(first):
+            materialize(model, *first)
+            _check_first_call(model, first)
         form: InPlaceForm | CopyingForm
         build = partial(with_migration, rounds=True, kept=recipe.kept)
         if inplace:
-            form = InPlaceForm(model, recipe)
+            form = InPlaceForm(model, recipe, model if function is None else lambda: as_tensors(function()))
         else:
             with our_turn():  # not for longer: the batches may come from a thread that compiles
                 whole = copy_with_graphs(model, *first)
                 form = CopyingForm(whole, recipe, first, build)
         tuner = Tuner(form, recipe, progress)
         tuner.calibrate(itertools.chain([first], calls), _length(batches), calibration == "auto", bool(max_error))
+        if inplace and function is not None and not form.graphs:
+            raise ValueError("quantize: the function ran no layer of the model that could be captured")
         tuner.move_what_uint8_cannot_hold()
-        tuner.meet(max_error, model)
+        tuner.meet(max_error, form.reference if isinstance(form, InPlaceForm) and function else independent_copy(model))
         result = form.result(tuner.finish())
         forget_packings(value for graph in form.graphs for node in graph.nodes for value in node.kwargs.values())
         return result if inplace else accept_old_submodules(result, whole, Recipe(recipe.kept), build)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
+NUMPY_RANDOM = "torch._numpy.random"
 TENSOR_METADATA = "torch.fx.experimental.proxy_tensor._extract_tensor_metadata"
 # A module, and after a colon the path of an attribute in it.
 _PLACES = {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <mutex>
 #include <new>
@@ -19,7 +20,7 @@ namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kRecycledBytesCap = 64 * kMiB;  // holds the live activations of a large network
-constexpr size_t kRecycledBlocksCap = 64;        // keeps the search for a block short
+constexpr size_t kRecycledBlocksCap = 256;       // the cache of a deep decoder; it keeps the search for a block short
 constexpr size_t kSmallestRecycled = 16 << 10;   // bytes; malloc serves smaller blocks from warm pages
 constexpr size_t kHugePage = 2 * kMiB;
 constexpr size_t kIdleScratchCap = 16 * kMiB;      // per thread; above what any ordinary layer takes
@@ -150,8 +151,11 @@ bool recycling() {
 }
 
 void* allocate_block(size_t bytes) {
-  void* block = bytes >= kSmallestRecycled ? Recycler::instance().take(bytes) : nullptr;
-  return block != nullptr ? block : fresh_block(bytes);
+  if (bytes < kSmallestRecycled || bytes > kRecycledBytesCap || !recycling()) return fresh_block(bytes);
+  // With some room, a block serves a tensor that grows from call to call, as a decoder's cache does.
+  const size_t step = std::min(std::bit_floor(bytes) / 8, kHugePage / 8);
+  void* block = Recycler::instance().take(bytes);
+  return block != nullptr ? block : fresh_block((bytes + step - 1) / step * step);
 }
 
 void recycle_block(void* block) {

@@ -68,7 +68,8 @@ inline void store_lane_sums(Tile<V, Rows, Columns>& tile, Element<V>* sums, int6
     unroll<4>([&](int c) { four[c] = tile.at[r][c % Columns]; });
     transpose_chunks<4, 1, 1>(four);
     V own = (four[0] + four[1]) + (four[2] + four[3]);
-    each_constant<__builtin_ctz(kLanesOf<V> / 4)>([&](auto i) { own += shuffle<partner<4 << decltype(i)::value>>(own, own); });
+    each_constant<__builtin_ctz(kLanesOf<V> / 4)>(
+        [&](auto i) { own += shuffle<partner<4 << decltype(i)::value>>(own, own); });
     unroll<Columns>([&](int c) { sums[r * row_stride + c * apart] = own[c]; });
   });
 }

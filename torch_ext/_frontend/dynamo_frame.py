@@ -99,7 +99,7 @@ class TracedFrame:
         if self._has_a_generator or any("Random" in code.co_names for code in self.codes):
             raise Mistraced("it draws random numbers from a generator of Python's")
         for node in graph.nodes:
-            if getattr(getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
+            if getattr(getattr(node.target, "f", None), "__module__", "") == compat.NUMPY_RANDOM:
                 raise Mistraced("it draws random numbers from NumPy")
 
     def check_cached_functions(self, graph: fx.Graph) -> None:

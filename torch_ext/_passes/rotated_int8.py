@@ -39,12 +39,9 @@ def rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
 def can_round(node: fx.Node) -> bool:
     """A linear layer on four dimensions has become a 1x1 convolution."""
     is_linear = engine.kind(node) == "linear" or (engine.kind(node) == "conv" and facts(node).linear)
-    return (
-        is_linear
-        and _fits(nodes.arguments(node)["weight"].flatten(1))
-        and not any(node.kwargs.get("padding", ()))
-        and "border" not in node.kwargs
-    )  # type: ignore[arg-type]
+    fields = nodes.arguments(node)
+    is_padded = any(fields.get("padding", ())) or "border" in fields
+    return is_linear and not is_padded and _fits(fields["weight"].flatten(1))
 
 
 def _fits(weight: Any) -> bool:

@@ -116,7 +116,11 @@ class _Widener:
         was_float16 = nodes.dtype(node) == torch.float16
         self._convert(node, kept)
         self._note_widened(node)
-        if was_float16 and node.target is aten.add.Tensor and all(nodes.packet(user) is aten.softmax for user in node.users):
+        if (
+            was_float16
+            and node.target is aten.add.Tensor
+            and all(nodes.packet(user) is aten.softmax for user in node.users)
+        ):
             _keep_absorbing(node)
 
 

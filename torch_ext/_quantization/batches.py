@@ -1,19 +1,23 @@
 """Turns calibration batches into calls, without the labels that a DataLoader brings along."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_ext._frontend.copying import independent_copy
-from torch_ext._frontend.observe import agree, run_example
+from torch_ext._frontend.observe import agree, cloned, run_example
 from torch_ext._fx.layouts import tensors_anywhere_in
 from torch_ext._torch_compat import pytree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 LABEL_NAMES = ("label", "labels", "target", "targets")
+USE_A_FUNCTION = (
+    "If a library prepares the model's inputs, pass a function that calls it, as in "
+    "quantize(model, lambda: model.encode(texts), inplace=True)."
+)
 
 
 def _result_or_none(model: nn.Module, call: Call) -> list[Tensor] | None:
@@ -68,7 +72,8 @@ def as_calls(model: nn.Module, batches: Iterable[Any]) -> Iterator[Call]:
             yield from_sequence(tuple(batch))
         else:
             raise TypeError(
-                f"quantize: a batch must be a tensor, a tuple of inputs or a mapping, got {type(batch).__name__}"
+                f"quantize: a batch must be a tensor, a tuple of inputs or a mapping, got {type(batch).__name__}. "
+                + USE_A_FUNCTION
             )
 
 
@@ -80,3 +85,24 @@ def with_samples(call: Call, indices: Tensor) -> Call:
     """The same call on these samples of its batch."""
     count = samples_in(call)
     return pytree.tree_map_only(Tensor, lambda x: x[indices] if x.shape[:1] == (count,) else x, call)
+
+
+def calls_made_by(function: Callable[[], Any], model: nn.Module) -> list[Call]:
+    calls: list[Call] = []
+    with model.register_forward_pre_hook(lambda _, *call: calls.append(cloned(call)), with_kwargs=True):
+        function()
+    if not calls:
+        raise ValueError(
+            "quantize: the function never called the model itself. For its other methods, pass inplace=True."
+        )
+    return calls
+
+
+def as_tensors(result: Any) -> list[Tensor]:
+    """What a library returns: tensors, arrays, and all its plain numbers as one more tensor."""
+    leaves = pytree.tree_leaves(result)
+    arrays = [torch.tensor(each) for each in leaves if not isinstance(each, Tensor) and hasattr(each, "__array__")]
+    numbers = [each for each in leaves if type(each) is float]
+    found = [*tensors_anywhere_in(result), *arrays, *([torch.tensor(numbers)] if numbers else [])]
+    # Text is all that some pipelines give. Any change of it counts as a large error.
+    return found or [torch.tensor(list(each.encode())) for each in leaves if isinstance(each, str)]

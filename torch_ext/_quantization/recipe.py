@@ -18,6 +18,8 @@ from torch_ext._quantization.plan import Int8Plan, TrainedPlan
 from torch_ext._quantization.rewrite import Int8Rewriter
 from torch_ext._quantization.trained import is_trained
 
+ROTATED = "rotated int8"  # as `precision="int8"` has it
+
 
 def _keys_by_layers(graph: fx.Graph, operator_of: Callable[[fx.Node], Hashable]) -> dict[fx.Node, Hashable]:
     """A layer goes by its path, and any other node by the layers that it comes from. Equal keys share a range."""
@@ -108,6 +110,7 @@ class Recipe:
         rewriter = self.rewriter(graph)
         for node in graph.nodes:
             facts(node).int16 = node not in rewriter.plan.layers and self.precision_of(node) != "float32"
+            facts(node).rotated = self.precision_of(node) == ROTATED
             facts(node).int16 &= not may_round_an_offset(node)
             if node in rewriter.plan.layers and facts(node).key in self.errors:
                 facts(node).error = self.errors[facts(node).key]

@@ -11,16 +11,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx
 
-from torch_ext._frontend.copying import independent_copy
 from torch_ext._frontend.observe import cloned, run_example
 from torch_ext._fx import nodes
 from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import tensors_anywhere_in
+from torch_ext._passes.rotated_int8 import can_round
 from torch_ext._quantization.batches import Call, samples_in, with_samples
 from torch_ext._quantization.layers import layers_of
 from torch_ext._quantization.observers import Statistics
 from torch_ext._quantization.plan import Int8Plan
-from torch_ext._quantization.recipe import Recipe, can_be_int8
+from torch_ext._quantization.recipe import ROTATED, Recipe, can_be_int8
 from torch_ext._quantization.trained import is_trained
 
 Visit = Callable[[fx.Node, dict[fx.Node, Any]], None]
@@ -182,17 +182,20 @@ class Tuner:
             return call
         return few
 
-    def meet(self, max_error: float | None, model: torch.nn.Module) -> None:
+    def meet(self, max_error: float | None, plain: Any) -> None:
+        """`plain` gives the float model's results."""
         if max_error is None and any(map(is_trained, self.form.graphs)):
             return  # the model itself rounds, and is reproduced
-        plain = independent_copy(model)
         if not (outputs := tensors_anywhere_in(run_example(plain, *self._first))):
             raise ValueError(
                 "quantize: the model returns no tensor, in any mapping, sequence or dataclass, so its error cannot be "
                 "measured. Quantize a submodule that returns tensors."
             )
         if max_error is not None:
-            error = self._climb(max_error, plain, self._judged or [self._first], "to meet max_error")
+            for key, node in self._layers().items():  # the rotation copes with outliers
+                if key in self._reasons and can_round(node):
+                    self.recipe.precisions[key] = ROTATED
+            error = self._climb(max_error, plain, self._judged or [self._first], "to meet max_error", rotates=True)
             self._note_error(error, max_error)
             return
         floats = [each for each in outputs if each.is_floating_point()]
@@ -209,7 +212,13 @@ class Tuner:
         self.recipe.notes.append(f"The largest error of an output is {error:.3g}, on the calibration data.")
 
     def _climb(
-        self, bound: float, model: Callable[..., Any], calls: list[Call], reason: str, top: str = "float32"
+        self,
+        bound: float,
+        model: Callable[..., Any],
+        calls: list[Call],
+        reason: str,
+        top: str = "float32",
+        rotates: bool = False,
     ) -> float:
         """Takes the fewest steps up a ladder that ends with every layer in `top`. Returns the error there."""
         expected = [self._compared(model(*args, **kwargs)) for args, kwargs in cloned(calls)]
@@ -234,8 +243,10 @@ class Tuner:
             suffices(steps := len(ladder))
         elif not suffices(0):
             ranked = self._ranked(self._few_samples(calls[0], model))
-            others = [key for key, precision in self.recipe.precisions.items() if precision == "int16"]
-            ladder += [(key, "int16") for key in ranked]
+            others = [key for key, precision in self.recipe.precisions.items() if precision in ("int16", ROTATED)]
+            layers = self._layers()
+            ladder += [(key, ROTATED) for key in ranked if rotates and can_round(layers[key])]
+            ladder += [(key, "int16") for key in (*ranked, *others) if self.recipe.precisions[key] != "int16"]
             ladder += [(key, top) for key in (None, *others, *ranked) if top == "float32"]
             steps = bisect.bisect_left(range(len(ladder)), True, key=suffices)
             suffices(steps)
@@ -247,7 +258,7 @@ class Tuner:
         data = f"{sum(map(samples_in, self._judged))} held-out samples" if self._judged else "the calibration batch"
         self.recipe.notes.append(f"The largest error of an output is {error:.3g}, on {data}; max_error is {bound:g}.")
         complaints = []
-        if not self._judged:
+        if not self._judged and any(self._first):  # a function's calls cannot be told apart
             complaints.append(
                 "there was too little data to hold out, so other data may give more error. Pass two batches or more"
             )
@@ -269,6 +280,9 @@ class Tuner:
             self.recipe.notes.append(
                 f"Moved to {precision} ({reason}), where last bits may differ between CPUs: {', '.join(names)}."
             )
-        if not any(self.recipe.rewriter(graph).plan.layers for graph in self.form.graphs):
+        if (
+            not any(self.recipe.rewriter(graph).plan.layers for graph in self.form.graphs)
+            and ROTATED not in self.recipe.precisions.values()
+        ):
             warnings.warn("quantize: no layer runs in int8. See torch_ext.report(model).", stacklevel=3)
         return self.recipe

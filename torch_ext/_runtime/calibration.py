@@ -15,7 +15,7 @@ from torch_ext._quantization.tuning import Visit
 from torch_ext._runtime.calibrated_weights import checksums
 from torch_ext._runtime.compiled import eager_function
 from torch_ext._runtime.copying_form import Compiled, ModelCopy
-from torch_ext._runtime.in_place import accelerate
+from torch_ext._runtime.in_place import accelerate, in_pytorch
 
 
 class _Function(nn.Module):
@@ -95,8 +95,9 @@ class CopyingForm:
 class InPlaceForm:
     """While the model is being tuned, this stands in its statistics where the recipe later does."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self._model, self._recipe = model, recipe
+    def __init__(self, model: nn.Module, recipe: Recipe, run: Callable[..., Any]) -> None:
+        """`run` is the model, or a function that calls it."""
+        self._model, self._recipe, self._run = model, recipe, run
         self._visit: Visit | None = None
         self._checksums = checksums(model)
         self.graphs: list[fx.Graph] = []
@@ -107,16 +108,20 @@ class InPlaceForm:
 
     def observe(self, call: Call, visit: Visit) -> Any:
         self._visit = visit
-        return self._model(*call[0], **call[1])
+        return self._run(*call[0], **call[1])
 
-    def runner(self, recipe: Recipe) -> nn.Module:
+    def runner(self, recipe: Recipe) -> Callable[..., Any]:
         self._recipe, self._visit = recipe, None
-        return self._model
+        return self._run
 
     def result(self, recipe: Recipe) -> nn.Module:
         weights = self._checksums.items() & checksums(self._model).items()  # what the calls have changed is state
         accelerate(self._model, dataclasses.replace(recipe, checksums=dict(weights)))
         return self._model
+
+    def reference(self) -> Any:
+        with in_pytorch():
+            return self._run()
 
     def calibrated_weights(self, submodules: Any) -> None:
         return None

@@ -40,6 +40,16 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
+@contextlib.contextmanager
+def in_pytorch() -> Iterator[None]:
+    """In this thread, models run as if they were not optimized."""
+    _this_thread.runs_eagerly = True
+    try:
+        yield
+    finally:
+        _this_thread.runs_eagerly = False
+
+
 def _outline(value: Any) -> Any:
     if isinstance(value, Tensor):
         return type(value), value.dtype, value.dim(), value.device, value.layout, value.is_nested
@@ -170,11 +180,8 @@ class Accelerator:
     def _eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """It raises, or handles the error, just as the model does."""
         self.statistics.fallbacks["an operator raised, and the call ran again in PyTorch"] += 1
-        _this_thread.runs_eagerly = True
-        try:
+        with in_pytorch():
             return module._call_impl(*args, **kwargs)
-        finally:
-            _this_thread.runs_eagerly = False
 
     def _in_python(self, cause: str, args: Any, kwargs: Any) -> Any:
         module = self.module()

@@ -40,9 +40,7 @@ class LinearOperator final : public Weighted {
         matrix.sizes[0],      *from.row_stride(last),
         *to.row_stride(last), {planner.data_of(weight), matrix.dtype, matrix.strides[1], matrix.strides[0]},
         terms->epilogue};
-    const bool is_matvec =
-        problem.rows <= kMostMatvecRows && problem.has_adjacent_weights() && !planner.context().strict;
-    stage.layer = (is_matvec ? prepare_matvec : prepare_widening_gemm)(planner.context(), problem);
+    stage.layer = prepare_unpacked_linear(planner.context(), problem);
     stage.layer->keep_alive(terms);
     planner.add(std::move(stage));
   }

@@ -79,8 +79,6 @@ class WideningGemm final : public Layer {
   int64_t row_blocks_ = 1;
 };
 
-}  // namespace
-
 Prepared prepare_matvec(const Context& context, const Linear& p) {
   constexpr int64_t kMostSums = 4096;  // that are updated for each input, inside L1
   const bool by_dots = p.weight.row_stride == 1;
@@ -100,7 +98,11 @@ Prepared prepare_matvec(const Context& context, const Linear& p) {
                  : matvec_layer(context, "matvec", p.columns, column_bytes, work, kMostSums / p.rows * column_bytes);
 }
 
-Prepared prepare_widening_gemm(const Context& context, const Linear& linear) {
+}  // namespace
+
+Prepared prepare_unpacked_linear(const Context& context, const Linear& linear) {
+  const bool has_adjacent_weights = linear.weight.row_stride == 1 || linear.weight.column_stride == 1;
+  if (linear.rows <= kMostMatvecRows && has_adjacent_weights && !context.strict) return prepare_matvec(context, linear);
   return std::make_unique<WideningGemm>(context, linear);
 }
 

@@ -12,8 +12,6 @@ struct Linear {
   int64_t input_stride = 0, output_stride = 0;
   FloatMatrix weight;  // depth x columns
   FloatEpilogue<float> epilogue;
-
-  bool has_adjacent_weights() const { return weight.row_stride == 1 || weight.column_stride == 1; }
 };
 
 inline constexpr int64_t kMostMatvecRows = 8;
@@ -40,10 +38,8 @@ Prepared matvec_layer(const Context& context, const char* name, int64_t columns,
   return layer;
 }
 
-// For a few rows, whose time is that of reading the weights. It needs adjacent weights.
-Prepared prepare_matvec(const Context& context, const Linear& linear);
-
-// For more. Each thread widens a block of weights at a time, straight into its own cache.
-Prepared prepare_widening_gemm(const Context& context, const Linear& linear);
+// The time of a few rows is that of reading the weights. For more, each thread widens a block of them at a time,
+// straight into its own cache.
+Prepared prepare_unpacked_linear(const Context& context, const Linear& linear);
 
 }  // namespace torch_ext

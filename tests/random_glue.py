@@ -49,7 +49,7 @@ class RandomGlue:
                 for at, x in enumerate(self.values)
                 if 0 < x.dim() < 6 and 0 < x.numel() < 9000 and at not in self.inexact
             ]
-            rng.choice([*steps, self.multiply])(rng.choice([*usable[-1:], rng.choice([0, *usable])]))
+            rng.choice([*steps, self.multiply, self.experts])(rng.choice([*usable[-1:], rng.choice([0, *usable])]))
 
     def given(self, sizes, dtype, is_constant=None, values=None):
         """An input or a constant, with its dimensions in any order and perhaps with gaps."""
@@ -174,6 +174,18 @@ class RandomGlue:
         else:
             weight = self.given([rng.choice([1, 7, 50]), x.size(-1)], rng.choice(FLOATS), True)
             self.add(f"linear inputs=%{at} weight=%{weight}", x @ self.values[weight].float().T, exact=False)
+
+    def experts(self, at):
+        x = self.values[at]
+        if x.dtype != torch.float32 or x.dim() != 2:
+            return
+        weight = self.given([3, x.size(1), self.rng.choice([1, 7, 50])], self.rng.choice(FLOATS), True)
+        bounds = [0, *sorted(self.rng.choices(range(len(x) + 1), k=3))]
+        y = torch.zeros(len(x), self.values[weight].size(2))
+        for matrix, start, end in zip(self.values[weight], bounds, bounds[1:], strict=False):
+            y[start:end] = x[start:end] @ matrix.float()
+        ends = self.given([3], torch.int32, values=torch.tensor(bounds[1:]))
+        self.add(f"grouped_linear inputs=%{at} weight=%{weight} ends=%{ends}", y, exact=False)
 
     def text(self, outputs):
         lines = [f"output inputs=%{at}" + f" order={','.join(map(str, order))}" * bool(order) for at, order in outputs]

@@ -8,6 +8,7 @@ from torch import fx
 from torch_ext._fx import nodes
 from torch_ext._fx.facts import facts
 from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
+from torch_ext._lowering.experts import lower_experts
 from torch_ext._passes import epilogues, expressions, fake_quantization, fuse, gathers, simplify, sink_views, templates
 from torch_ext._passes.constants import fold_constants
 from torch_ext._passes.glue import lower_glue
@@ -50,6 +51,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "decompose": _by_rules(views.DECOMPOSITIONS),
     "compute sizes from inputs": compute_sizes_from_inputs,
     "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),
+    "lower experts": lower_experts,
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
     "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
     "round weights": round_weights,

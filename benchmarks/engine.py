@@ -20,7 +20,7 @@ from benchmarks.timing import medians
 
 
 def optimized(name: str) -> tuple[nn.Module, torch.Tensor]:
-    x = torch.randn(1, 3, 224, 224)
+    x = models.example(name)
     return torch_ext.optimize(models.build(name), (x,)), x
 
 

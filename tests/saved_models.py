@@ -262,3 +262,20 @@ class WithConstant(nn.Linear):
 
 
 MODELS["volume_parts"] = VolumeInParts
+
+
+class Language(nn.Module):
+    """The operators that came with format version 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(512, 64), nn.Linear(64, 20)
+
+    def forward(self, x):
+        ids = (x[:, 0, 0] > 0).long().cumsum(1) * 7 % 512
+        y = self.mix(self.table(ids)).float()
+        y = F.pad(y.roll(1, 1), (1, 2)) * torch.arange(y.size(1))[:, None].cos()
+        return torch.where(y > y.mean(-1, keepdim=True), y, y / 2).mT @ y.max(-1, keepdim=True).values
+
+
+MODELS["language"] = Language

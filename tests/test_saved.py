@@ -1,5 +1,6 @@
 """What earlier releases stored still loads. Never regenerate tests/saved: its files stand for what users hold."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def assert_gives_its_sample(model, name):
     actual = model(x[0], mask=x[1]) if name.startswith("structured") else model(x)
     for pair in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         # Float work between int8 layers differs between CPUs in its last bits, which can move a byte by one step.
-        assert_near(*pair, 2e-2 if ".int8" in name else 2e-3 if ".int16" in name else 1e-5)
+        assert_near(*pair, 2e-2 if re.search("int8|rotated|bfloat16", name) else 2e-3 if ".int16" in name else 1e-5)
 
 
 @pytest.mark.parametrize(("name", "suffix"), [(name, suffix) for suffix in LOADERS for name in stored(suffix)])
@@ -51,7 +52,10 @@ def test_a_state_dict_fits_what_the_same_call_returns_now(name, suffix):
     else:
         model = ready(MODELS[architecture]() if architecture in MODELS else Tiny(8))
         model, x = (model.double(), x.double()) if "double" in name else (model, x)
-        fresh = torch_ext.quantize(model, [x]) if "int8" in name else torch_ext.optimize(model, (x,))
+        model, precision = model.bfloat16() if "bfloat16" in name else model, "int8" if "rotated" in name else "float32"
+        fresh = (
+            torch_ext.quantize(model, [x]) if "int8" in name else torch_ext.optimize(model, (x,), precision=precision)
+        )
     fresh.load_state_dict(torch.load(SAVED / f"{name}.{suffix}"))
     assert_gives_its_sample(fresh, name)
 
@@ -78,10 +82,11 @@ def test_a_state_dict_fits_a_model_whose_batch_was_once_fixed(architecture, kind
         state = fresh.state_dict()
 
 
-def test_a_model_that_was_pickled_in_place_is_still_fast():
-    model = LOADERS["pickle.pt"](SAVED / "excited.in_place.v2.pickle.pt")
-    assert_gives_its_sample(model, "excited.in_place.v2")
-    assert torch_ext.report(model).startswith("100%")
+@pytest.mark.parametrize("name", [name for name in stored("pickle.pt") if "in_place" in name])
+def test_a_model_that_was_pickled_in_place_is_still_fast(name):
+    model = LOADERS["pickle.pt"](SAVED / f"{name}.pickle.pt")
+    assert_gives_its_sample(model, name)
+    assert torch_ext.report(model).startswith("100%") and ("quantized_" in torch_ext.report(model)) == ("int8" in name)
 
 
 @pytest.mark.parametrize("name", [name for name in stored("state_dict.pt") if name.endswith(".int8")])

@@ -40,9 +40,10 @@ Shape Affine::infer(const Shapes& shapes) const {
   return own;
 }
 
-// It treats all elements alike, so any dense order will do.
+// It treats all elements alike, so any dense order will do. An int8 layer would rather read channels-last.
 bool Affine::is_uniform() const {
-  return inputs_.size() == 1 && gate_ == kNone && epilogue_.residual == kNone && !epilogue_.has_vectors();
+  return inputs_.size() == 1 && gate_ == kNone && epilogue_.residual == kNone && !epilogue_.has_vectors() &&
+         epilogue_.quantization.output == kNone;
 }
 
 bool Affine::only_joins(const Planner& planner) const {

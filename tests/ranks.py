@@ -102,6 +102,7 @@ def main(scenario):
     dist.barrier()
     print(f"rank {rank} passed", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # PyTorch can keep a group alive, whose threads then abort if they need Python while it shuts down
 
 
 if __name__ == "__main__":

@@ -117,7 +117,8 @@ def test_a_step_gives_eagers_logits_in_at_most_two_engine_calls(family):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "t5", "whisper", "gemma2"))]
+    "family",
+    ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "t5", "whisper", "gemma2", "mixtral"))],
 )
 def test_a_narrow_model_is_as_close_to_float32_as_eager_is(family, dtype):
     fast, plain = twins(family, dtype)

@@ -112,5 +112,5 @@ def test_int8_fuses_every_activation(target, activation, groups):
     model = nn.Sequential(nn.Conv2d(4, 24, 1), nn.Conv2d(24, 24, 3, groups=groups), activation, nn.Conv2d(24, 8, 1))
     fast = quantize(model.eval(), [X], progress=False, calibration="minmax")
     assert f"1: quantized_conv2d + {type(activation).__name__.lower()}" in fast.report
-    assert all(name for name, algorithm in stages_run(fast, X)[1:] if algorithm != "copy")
+    assert [algorithm for _, algorithm in stages_run(fast, X)].count("elementwise") <= 1  # for the input
     assert (fast(X) - model(X)).norm() < 0.04 * model(X).norm()

@@ -102,7 +102,7 @@ def einsum_attention(m, y):
 ONE_CALL = {
     "addmm and a GELU": (lambda m, y: tanh_gelu(flattened(m, y)), 2),
     "attention as einsums": (einsum_attention, 3),
-    "batch norm between reshapes": (lambda m, y: m.norm(y.flatten(0, 1)).reshape_as(y).relu() @ m.w, 3),
+    "batch norm between reshapes": (lambda m, y: m.norm(y.flatten(0, 1)).reshape_as(y).relu() @ m.w, 2),
 }
 
 

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from networks import Lambda, on_our_kernels, stages_run
-from support import as_saved, assert_same
+from support import TARGETS, as_saved, assert_same
 from torch import nn
 
 from torch_ext import optimize, quantize, report
@@ -73,6 +73,17 @@ def test_the_largest_sums_do_not_saturate(target, rows):
 def test_an_outlier_or_an_offset_costs_little(target, spoil):
     plain, x = nn.Linear(256, 64), spoil(torch.randn(16, 256))
     assert error(int8(plain, x)(x), plain(x)) < 0.02
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_gated_product_keeps_16_bits_on_every_target(rows):
+    model = Lambda(lambda m, x: m.b((y := m.a(x)).relu() * y), a=nn.Linear(8, 100), b=nn.Linear(100, 30))
+    model.a.weight.copy_(model.a.weight.mul(64).round()), model.a.bias.zero_()  # so that it is exact
+    fast, results = int8(model, x := torch.randint(-3, 4, (rows, 8)).float()), []
+    for target in TARGETS:
+        native.force_target(target)
+        results.append(fast(x))
+    assert max(error(each, results[0]) for each in results) < 1e-4 and error(results[0], model(x)) < 0.02
 
 
 def language_model(dtype=torch.float32):

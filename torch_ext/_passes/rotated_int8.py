@@ -68,6 +68,9 @@ class _Rounder:
         fields = {name: x for name, x in node.kwargs.items() if name not in ("stride", "padding", "dilation", "groups")}
         weight = nodes.arguments(node)["weight"].flatten(1)
         integers, scale = self._rounded(weight)
+        source = engine.source(node)
+        if nodes.calls(source, aten.mul.Tensor) and len(source.all_input_nodes) == 2:  # a gated product has long tails
+            fields["int16_input"] = True
         axis, node.target = 1 if engine.kind(node) == "conv" else -1, engine.Operator("rotated_linear")
         node.kwargs = {**fields, "weight": integers, "weight_scale": scale, "axis": axis, "depth": weight.size(1)}  # type: ignore[dict-item]
 

@@ -21,6 +21,7 @@ LAYERS = (
 )
 MOVERS = (aten.cat, aten.clone, aten.embedding, aten.index_select)  # beside the views
 DEPEND_ON_DTYPE = (aten.nan_to_num, aten.nextafter, aten.frexp, aten.view_as_complex)
+READ_NARROW_WEIGHTS = (aten._grouped_mm,)  # their lowering casts the rows
 
 
 def _is_narrow(value: Any) -> bool:
@@ -28,7 +29,10 @@ def _is_narrow(value: Any) -> bool:
 
 
 def _can_widen(node: fx.Node) -> bool:
-    is_known = getattr(node.target, "namespace", None) == "aten" and nodes.packet(node) not in DEPEND_ON_DTYPE
+    is_known = getattr(node.target, "namespace", None) == "aten" and nodes.packet(node) not in (
+        *DEPEND_ON_DTYPE,
+        *READ_NARROW_WEIGHTS,
+    )
     is_plain = not (facts(node).pinned or facts(node).fence or nodes.draws(node) or nodes.written(node))
     is_sure = all(nodes.has_sure_dtype(each) for each in (node, *node.all_input_nodes) if nodes.dtype(each))
     if node.target in elementwise.CASTS and "dtype" in node.kwargs:

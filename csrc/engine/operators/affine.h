@@ -22,7 +22,7 @@ class Affine final : public Concat {
 
  private:
   bool only_joins(const Planner& planner) const;
-  bool is_uniform() const;
+  bool is_uniform(const Planner& planner) const;
   Elementwise describe(const Planner& planner, const Terms& terms) const;
 
   const Value gate_;

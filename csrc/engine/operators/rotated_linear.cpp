@@ -14,6 +14,7 @@ class RotatedLinearOperator final : public Operator {
         weight_scale_(fields.constant("weight_scale")),
         axis_(fields.axis(-1)),
         depth_(fields.integer("depth", 1)),
+        int16_(fields.flag("int16_input")),
         epilogue_(fields) {
     if (depth_ > kLongestRotatedRow || !epilogue_.quantization.empty())
       fields.fail("it takes at most 65536 inputs, and no qparams");
@@ -50,7 +51,8 @@ class RotatedLinearOperator final : public Operator {
                                 *planner.write_rows(result, axis, epilogue_.residual, stage).row_stride(axis),
                                 static_cast<const int8_t*>(planner.data_of(weight_)),
                                 planner.floats(weight_scale_),
-                                terms->epilogue};
+                                terms->epilogue,
+                                int16_};
     if (problem.rows <= kMostMatvecRows) {
       stage.layer = prepare_rotated_matvec(planner.context(), problem);
     } else {
@@ -68,7 +70,7 @@ class RotatedLinearOperator final : public Operator {
  private:
   // The layers that read one value share them.
   Address rounded_rows(Planner& planner, const RotatedLinear& problem, const Tensor& from, int64_t axis) const {
-    Address& rounded = planner.derived(input_, axis);
+    Address& rounded = planner.derived(input_, 2 * axis + (int16_ ? 1 : 0));
     if (rounded.buffer == kNoBuffer) {
       rounded = planner.temporary(Dtype::uint8, {rounded_bytes(planner.context(), problem)}, {0}).address;
       planner.add_helper({.layer = prepare_row_rounding(planner.context(), problem),
@@ -82,6 +84,7 @@ class RotatedLinearOperator final : public Operator {
 
   const Value input_, weight_, weight_scale_;
   const int64_t axis_, depth_;
+  const bool int16_;
   const EpilogueFields epilogue_;
 };
 

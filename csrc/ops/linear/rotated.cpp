@@ -11,14 +11,17 @@ namespace torch_ext {
 namespace {
 
 // Without a dot product of bytes, 16-bit activations cost no more than 8-bit ones.
-bool has_quads(const Context& context) { return context.target->integer->quads.gemm != nullptr; }
-int32_t zero_point(const Context& context) {
-  return has_quads(context) && !context.target->integer->signed_quads ? 128 : 0;
+bool uses_quads(const Context& context, const RotatedLinear& p) {
+  return !p.int16 && context.target->integer->quads.gemm != nullptr;
+}
+int32_t zero_point(const Context& context, const RotatedLinear& p) {
+  return uses_quads(context, p) && !context.target->integer->signed_quads ? 128 : 0;
 }
 
 RotateJob rotation(const Context& context, const RotatedLinear& p, const Buffers& buffers, int64_t row,
                    float* scratch) {
-  const int64_t limit = has_quads(context) ? INT8_MAX : smaller(INT16_MAX, INT32_MAX / (128 * p.padded_depth()) - 1);
+  const int64_t limit =
+      uses_quads(context, p) ? INT8_MAX : smaller(INT16_MAX, INT32_MAX / (128 * p.padded_depth()) - 1);
   return {.input = static_cast<const float*>(buffers.inputs[0]) + row * p.input_stride,
           .length = p.depth,
           .scratch = scratch,
@@ -39,7 +42,7 @@ void finish(const Context& context, const RotatedLinear& p, const Buffers& buffe
 struct RoundedLayout {
   RoundedLayout(const Context& context, const RotatedLinear& p)
       : first_row(round_up(p.rows * int64_t{sizeof(float)}, kCacheLine)),
-        row_bytes((p.padded_depth() * (has_quads(context) ? 1 : 2) / kCacheLine | 1) * kCacheLine) {}
+        row_bytes((p.padded_depth() * (uses_quads(context, p) ? 1 : 2) / kCacheLine | 1) * kCacheLine) {}
 
   int64_t first_row, row_bytes;
 };
@@ -117,7 +120,7 @@ class RotatedGemm final : public Layer {
                   &rows[width * depth], 0);
         for (int64_t c = 0; c < width; ++c)
           offsets[columns.begin + c] =
-              -zero_point(context_) * std::accumulate(&rows[c * depth], &rows[(c + 1) * depth], 0);
+              -zero_point(context_, p_) * std::accumulate(&rows[c * depth], &rows[(c + 1) * depth], 0);
         transpose<int32_t>(
             context_, {rows.data(), depth / F::kUnit, weights + columns.begin * depth, width, width, depth / F::kUnit});
       }
@@ -170,15 +173,15 @@ Prepared prepare_row_rounding(const Context& context, const RotatedLinear& p) {
       RotateJob job = rotation(context, p, buffers, row, floats.data());
       uint8_t* const to = static_cast<uint8_t*>(buffers.output) + layout.first_row + row * layout.row_bytes;
       job.halves = reinterpret_cast<int16_t*>(to);
-      job.bytes = has_quads(context) ? to : nullptr;
-      job.zero_point = zero_point(context);
+      job.bytes = uses_quads(context, p) ? to : nullptr;
+      job.zero_point = zero_point(context, p);
       static_cast<float*>(buffers.output)[row] = context.rows().rotate_and_round(job);
     }
   });
 }
 
 Prepared prepare_rotated_gemm(const Context& context, const RotatedLinear& linear, PackedWeights& kept) {
-  if (has_quads(context)) return std::make_unique<RotatedGemm<ByteQuads>>(context, linear, kept);
+  if (uses_quads(context, linear)) return std::make_unique<RotatedGemm<ByteQuads>>(context, linear, kept);
   return std::make_unique<RotatedGemm<Int16Pairs>>(context, linear, kept);
 }
 

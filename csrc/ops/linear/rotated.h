@@ -16,6 +16,7 @@ struct RotatedLinear {
   const int8_t* weight = nullptr;  // dense, columns x padded_depth
   const float* weight_scale = nullptr;
   FloatEpilogue<float> epilogue;
+  bool int16 = false;  // activations get up to 16 bits on every CPU
 
   int64_t padded_depth() const { return round_up(depth, kRotationBlock); }
 };

@@ -73,7 +73,8 @@ def core_groups(machine: str = platform.machine()) -> dict[str, Group]:
 def bindings() -> Group:
     includes = shlex.join(f"-isystem{path}" for path in (*include_paths(), sysconfig.get_path("include")))
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return Group(_sources("bindings"), f"-O2 -ftree-vectorize -fopenmp {abi} {includes}")
+    # Some of PyTorch's classes have other members without NDEBUG than they have in its libraries.
+    return Group(_sources("bindings"), f"-O2 -DNDEBUG -ftree-vectorize -fopenmp {abi} {includes}")
 
 
 class GroupedBuild(BuildExtension):

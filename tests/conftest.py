@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 from support import TARGETS
 
 import torch_ext
 from torch_ext._library import native
+
+os.environ["TORCH_EXT_CACHE_DIR"] = ""  # a test that wants the cache names a folder
 
 
 @pytest.fixture(autouse=True)

@@ -90,7 +90,7 @@ def stages_run(model, *inputs):
     """The name and algorithm of each stage of the engine."""
     native.start_timing()
     model(*inputs)
-    return [(name, algorithm) for name, _, algorithm, *_ in native.stop_timing()]
+    return [(stage.name, stage.algorithm) for stage in native.stop_timing()]
 
 
 @contextlib.contextmanager

@@ -114,3 +114,16 @@ def test_int8_fuses_every_activation(target, activation, groups):
     assert f"1: quantized_conv2d + {type(activation).__name__.lower()}" in fast.report
     assert [algorithm for _, algorithm in stages_run(fast, X)].count("elementwise") <= 1  # for the input
     assert (fast(X) - model(X)).norm() < 0.04 * model(X).norm()
+
+
+@pytest.mark.parametrize(
+    "after",
+    [torch.zeros_like, lambda y: y.chunk(2, 3)[1], lambda y: y.squeeze(3), lambda y: y.roll(1, 3)],
+    ids=["zeros_like", "chunk", "squeeze", "roll"],
+)
+def test_a_slice_may_reach_beyond_a_smaller_input(after):
+    model = Lambda(lambda self, x: after(self.a(x)[:, :, :, :6]) + 1, a=nn.Conv2d(4, 4, 1))
+    fast = optimize(model, (torch.randn(2, 4, 5, 8),))
+    for width in (9, 4, 2):
+        x = torch.randn(2, 4, 3, width)
+        assert_near(fast(x), model(x), 1e-5)

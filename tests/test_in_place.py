@@ -16,7 +16,8 @@ from support import assert_near, scripted, traced
 from torch import nn
 
 from torch_ext import optimize, profile, quantize, report, restore
-from torch_ext._runtime import captures, in_place
+from torch_ext._frontend.dynamo_capture import DYNAMO_SETTINGS
+from torch_ext._runtime import in_place
 
 pytestmark = pytest.mark.filterwarnings("error:torch_ext")
 
@@ -233,9 +234,7 @@ def test_other_tools_see_the_plain_model():
 
 def test_threads_share_a_model_and_leave_dynamo_as_it_was():
     settings = {
-        name: getattr(torch._dynamo.config, name)
-        for name in captures.DYNAMO_SETTINGS
-        if hasattr(torch._dynamo.config, name)
+        name: getattr(torch._dynamo.config, name) for name in DYNAMO_SETTINGS if hasattr(torch._dynamo.config, name)
     }
     model, plain = twins()
     with ThreadPoolExecutor(3) as pool:
@@ -273,7 +272,7 @@ def test_an_example_warms_up_and_the_report_says_what_runs_where():
     model = ready(Tiny())
     assert "yet" in report(optimize(model, inplace=True))
     optimize(model, (X,), inplace=True)
-    assert report(model).splitlines()[0] == "100% of the multiply-adds run on torch_ext."
+    assert report(model).splitlines()[0] == "100% of the model's work runs on torch_ext."
     assert "stem.0: fused_conv2d + batch_norm + relu" in report(model)
     assert "stem.0" in [row.name for row in profile(model, (X,))]
 
@@ -283,7 +282,7 @@ def test_an_example_warms_up_and_the_report_says_what_runs_where():
     )
     for result in (optimize(product, (X,)), optimize(product, (X,), inplace=True)):
         share, rest, fallbacks = report(result).splitlines()[:3]
-        assert share.startswith("20%")
+        assert 20 < int(share.partition("%")[0]) < 70
         assert "matmul" in rest
         assert fallbacks.endswith("none.")
 
@@ -325,14 +324,14 @@ def test_an_argument_that_is_reshaped_in_place_stays_so(reshape):
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.RNN, nn.LSTM])
 @pytest.mark.parametrize("options", [{"batch_first": True}, {"num_layers": 2, "bidirectional": True}])
-def test_a_recurrent_layer_takes_any_length_after_two_captures(kind, options):
+def test_a_recurrent_layer_takes_any_length_after_one_capture(kind, options):
     width = 32 if options.get("bidirectional") else 16
     model = Lambda(lambda m, x: (m.head((y := m.rnn(x))[0]), y), rnn=kind(8, 16, **options), head=nn.Linear(width, 4))
     fast = optimize(copy.deepcopy(model), inplace=True)
     for length in (5, 8, 11, 60):
         x = torch.randn(2, length, 8)
         assert_same_behaviour(fast, model, x if options.get("batch_first") else x.transpose(0, 1).contiguous())
-    assert len(fast._torch_ext.statistics.graphs) == 2 and "stays in Python" not in report(fast)
+    assert len(fast._torch_ext.statistics.graphs) == 1 and "stays in Python" not in report(fast)
 
 
 @pytest.mark.parametrize("enabled", [False, True])

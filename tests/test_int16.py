@@ -39,7 +39,7 @@ def algorithms(call):
         call()
     finally:
         stages = native.stop_timing()
-    return [stage[2] for stage in stages]
+    return [stage.algorithm for stage in stages]
 
 
 def step(text, inputs, weights=None):

@@ -19,7 +19,7 @@ def test_a_plan_gives_the_bits_of_the_single_operators(target, threads):
     native.start_timing() if threads == 1 else None
     for _ in range(200 if threads == 1 else 60):
         check_random_program(rng)
-    algorithms = {stage[2] for stage in native.stop_timing()}
+    algorithms = {stage.algorithm for stage in native.stop_timing()}
     assert threads > 1 or {"bottleneck", "pair", "staged", "copy"} <= algorithms
 
 

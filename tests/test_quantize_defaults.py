@@ -135,7 +135,7 @@ def runs_in_int8(model, x):
     native = torch_ext._native
     native.start_timing()
     model(x)
-    return any(kind.startswith("int8") for _, kind, *_ in native.stop_timing())
+    return any(stage.kind.startswith("int8") for stage in native.stop_timing())
 
 
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

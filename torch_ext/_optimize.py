@@ -12,6 +12,7 @@ def optimize(
     *,
     inplace: bool = False,
     precision: str = "float32",
+    fallback: str = "warn",
 ) -> torch.nn.Module:
     """Puts a model's layers on our kernels. `example_inputs` is a tuple of positional arguments.
 
@@ -32,13 +33,15 @@ def optimize(
     from torch_ext._runtime.in_place import accelerate
 
     check_precision("optimize", precision)
+    if fallback not in ("warn", "error"):
+        raise ValueError(f"optimize: fallback must be 'warn' or 'error', got {fallback!r}")
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     kwargs = dict(example_kwargs or {})
     check_model(model, "optimize", will_run=bool(args or kwargs or not inplace))
     if args or kwargs:
         materialize(model, args, kwargs)
     if inplace:
-        accelerate(model, precision)
+        accelerate(model, precision, fallback)
         if args or kwargs:
             with torch.no_grad():
                 model(*cloned(args), **cloned(kwargs))
@@ -48,6 +51,7 @@ def optimize(
     with our_turn(), for_inference():
         whole = copy_with_graphs(model, args, kwargs, keeps_original=True)
         whole.set_precision(precision)
+        whole.fallback = fallback
         build = partial(with_migration, rounds=precision != "float32")
         return accept_old_submodules(whole.assemble(build), whole, precision, build)
 

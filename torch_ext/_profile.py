@@ -3,7 +3,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class Row:
     seconds: float
     share_of_limit: float | None = None
     limit: str = ""  # "FMA peak" or "bandwidth", whichever it comes closer to
+    kind: str = ""  # of layer, such as "linear" or "aten::topk"
 
 
 class Profile(list[Row]):
@@ -39,22 +40,34 @@ class Profile(list[Row]):
     def rows(self) -> list[Row]:
         return list(self)
 
+    @property
+    def seconds_by_kind(self) -> dict[str, float]:
+        """The costliest first."""
+        sums: dict[str, float] = defaultdict(float)
+        for row in self:
+            sums[row.kind] += row.seconds
+        return dict(sorted(sums.items(), key=lambda item: -item[1]))
+
     def __repr__(self) -> str:
         total = sum(row.seconds for row in self) or 1
-        table = [("Layer", "Shape", "Algorithm", "ms", "Of all", "Of the limit")]
+
+        def timed(seconds: float) -> tuple[str, str]:
+            return f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}"
+
+        layers = [("Layer", "Shape", "Algorithm", "ms", "Of all", "Of the limit")]
         for row in self:
             limit = "" if row.share_of_limit is None else f"{row.share_of_limit:.0%} of {row.limit}"
-            table.append(
-                (row.name, row.shape, row.algorithm, f"{row.seconds * 1e3:.3f}", f"{row.seconds / total:.1%}", limit)
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<>><", widths, strict=True))
-            for line in table
-        ]
+            layers.append((row.name, row.shape, row.algorithm, *timed(row.seconds), limit))
+        kinds = [("Kind of layer", "ms", "Of all"), *((kind, *timed(x)) for kind, x in self.seconds_by_kind.items())]
         theirs = sum(row.seconds for row in self if row.runs_on == "PyTorch") / total
         summary = f"{self.seconds * 1e3:.3f} ms for a call, {theirs:.0%} of it in PyTorch. {self.machine}"
-        return "\n".join([*map(str.rstrip, lines), summary])
+        return "\n".join([*_aligned(layers, "<<<>><"), "", *_aligned(kinds, "<>>"), "", summary])
+
+
+def _aligned(table: list[Any], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    cells = (zip(line, sides, widths, strict=True) for line in table)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in cells]
 
 
 def _repeated(measure: Callable[[], Any]) -> list[Any]:
@@ -90,13 +103,26 @@ def _stages(call: Callable[[], Any], peak: float, bandwidth: float) -> list[Row]
         return stages
 
     runs, rows = _repeated(once), []
-    for index, (name, kind, algorithm, source, result, _, flops, size) in enumerate(runs[0]):
-        seconds = statistics.median(run[index][5] for run in runs if len(run) == len(runs[0]))
-        least, limit = max((flops / peak, "FMA peak"), (size / bandwidth, "bandwidth"))
-        shape = " -> ".join("x".join(map(str, sizes)) for sizes in (source, result))
-        algorithm = f"int8 {algorithm}" if kind.startswith("int8") else algorithm
-        rows.append(Row(name or kind, "torch_ext", shape, algorithm, seconds, least / seconds, limit))
-    return rows
+    for index, stage in enumerate(runs[0]):
+        seconds = statistics.median(run[index].seconds for run in runs if len(run) == len(runs[0]))
+        least, limit = max((stage.flops / peak, "FMA peak"), (stage.bytes / bandwidth, "bandwidth"))
+        shape = " -> ".join("x".join(map(str, sizes)) for sizes in (stage.source, stage.result))
+        algorithm = f"int8 {stage.algorithm}" if stage.kind.startswith("int8") else stage.algorithm
+        name = stage.name or stage.kind
+        rows.append(Row(name, "torch_ext", shape, algorithm, seconds, least / seconds, limit, stage.kind))
+    return _merged(rows)
+
+
+def _merged(rows: list[Row]) -> list[Row]:
+    """A function such as `generate` runs each layer many times. A row keeps the shape of its costliest run."""
+    runs: dict[Any, list[Row]] = defaultdict(list)
+    for row in rows:
+        runs[row.name, row.kind, row.algorithm].append(row)
+    if len(rows) < 3 * len(runs):
+        return rows
+    costliest = (max(each, key=lambda row: row.seconds) for each in runs.values())
+    totals = (sum(row.seconds for row in each) for each in runs.values())
+    return [replace(row, seconds=total) for row, total in zip(costliest, totals, strict=True)]
 
 
 def _operators(call: Callable[[], Any]) -> list[Row]:
@@ -116,19 +142,35 @@ def _operators(call: Callable[[], Any]) -> list[Row]:
     for (name, shape), each in times.items():
         runs_on = "torch_ext" if name.startswith("torch_ext::") else "PyTorch"
         count = len(each) // _FEWEST_CALLS
-        rows.append(Row(f"{count} x {name}", runs_on, shape, runs_on, statistics.median(each) * count))
+        rows.append(Row(f"{count} x {name}", runs_on, shape, runs_on, statistics.median(each) * count, kind=name))
     return sorted(rows, key=lambda row: -row.seconds)
 
 
 def profile(
-    model: torch.nn.Module, example_inputs: Any = (), example_kwargs: Mapping[str, Any] | None = None
+    model: Callable[..., Any], example_inputs: Any = (), example_kwargs: Mapping[str, Any] | None = None
 ) -> Profile:
-    """Prints where the time of a call goes, and returns the rows.
+    """Measures where the time of a call goes, layer by layer and by kind of layer, and prints that.
 
-    `model` is a result of `optimize` or `quantize`, in any form. It is called some dozens of times.
+    Args:
+        model: A result of `optimize` or `quantize`, or any function that calls one. It is called a dozen times or
+            more, under `torch.no_grad()`.
+        example_inputs: The positional arguments of the call, as a tuple. A function may need none.
+        example_kwargs: Its keyword arguments.
+
+    Returns:
+        A list of rows, each with the fields `name`, `kind`, `runs_on`, `shape`, `algorithm`, `seconds`,
+        `share_of_limit` and `limit`. The list's own `seconds` is the time of a whole call, and its `seconds_by_kind`
+        adds up the rows.
+
+    Raises:
+        ValueError: A module is given without an example.
+
+    Example:
+        >>> model = torch_ext.optimize(torch.nn.Linear(8, 4).eval(), inplace=True)
+        >>> rows = torch_ext.profile(lambda: model(torch.randn(16, 8)))
     """
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    if not args and not example_kwargs:
+    if isinstance(model, torch.nn.Module) and not args and not example_kwargs:
         raise ValueError("profile: give an example to run the model on, as in profile(model, (x,))")
     call = partial(model, *args, **(example_kwargs or {}))
     with torch.no_grad():

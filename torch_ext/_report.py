@@ -8,6 +8,7 @@ def report(model: torch.nn.Module) -> str:
     calls fell back at run time. Then, graph by graph, what was fused, what was left to PyTorch, and why.
     """
     from torch_ext._frontend.copying import ACCELERATOR
+    from torch_ext._runtime.advice import advice_for
 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"report: the model must be a torch.nn.Module, got {type(model).__name__}")
@@ -25,4 +26,6 @@ def report(model: torch.nn.Module) -> str:
     else:
         raise ValueError("report: this model is no result of optimize or quantize, or has been restored")
     calls = "; ".join(f"{count} x {cause}" for cause, count in fallbacks.most_common())
-    return f"{headline}\nCalls that fell back at run time: {calls or 'none'}.\n\n{details}"
+    reasons = [line for line in details.splitlines() if "stays in Python" in line or "failed their guard" in line]
+    advice = advice_for([headline, *fallbacks, *reasons])
+    return "\n".join([headline, f"Calls that fell back at run time: {calls or 'none'}.", *advice, "", details])

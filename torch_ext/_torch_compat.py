@@ -14,23 +14,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "pytree"]
 
 NUMPY_RANDOM = "torch._numpy.random"
-TENSOR_METADATA = "torch.fx.experimental.proxy_tensor._extract_tensor_metadata"
+SIZES_OF_A_TENSOR = "_produce_dyn_sizes_from_int_tuple"  # a method of ShapeEnv
+TENSOR_METADATA = "_extract_tensor_metadata"  # a function of proxy_tensor, whose results we never read
 # A module, and after a colon the path of an attribute in it.
 _PLACES = {
     "CompiledModule": "torch._dynamo.eval_frame:OptimizedModule",
     "FakeTensor": "torch._subclasses:FakeTensor",
+    "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "Patcher": "torch.fx._symbolic_trace:_Patcher",
+    "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
     "RandomVariable": "torch._dynamo.variables.misc:RandomVariable",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",
     "check": "torch:_check",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "convert_frame": "torch._dynamo.convert_frame:",
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "dynamo_config": "torch._dynamo:config",
+    "dynamo_functions": "torch._dynamo.variables.functions:",
     "dynamo_guards": "torch._dynamo.guards:",
     "dynamo_sources": "torch._dynamo.source:",
     "dynamo_user_defined": "torch._dynamo.variables.user_defined:",
@@ -45,11 +51,13 @@ _PLACES = {
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
     "multi_head_attention": "torch:_native_multi_head_attention",
+    "output_graph": "torch._dynamo.output_graph:",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
-    "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "sym_sqrt": "torch:_sym_sqrt",
+    "symbolic_shapes": "torch.fx.experimental.symbolic_shapes:",
     "tracing_context": "torch._guards:tracing",
+    "without_torch_function": "torch._C:DisableTorchFunction",
 }
 
 
@@ -101,3 +109,49 @@ def original_expression(size: Any) -> Any:
 def is_transformed() -> bool:
     """True under forward-mode differentiation or `torch.func`."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def path_of(source: Any) -> str:
+    """The expression by which Dynamo reaches a value, such as L['args'][0]."""
+    return source.name() if callable(source.name) else source.name
+
+
+def fake_like(fake: Any) -> Any:
+    """Another fake tensor on the same storage. It keeps what is known of the layout, which is slow to work out."""
+    from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+
+    with in_kernel_invocation_manager(fake.fake_mode), torch._C._DisablePythonDispatcher():
+        return type(fake)(fake.fake_mode, fake, fake.fake_device)
+
+
+def evaluate_from_two(environment: Any, question: Any) -> bool | None:
+    """What follows if each of a ShapeEnv's sizes is at least 2."""
+    ranges = {symbol: environment.var_to_range[symbol] for symbol in question.free_symbols}
+    if any(not symbol.is_nonnegative or known.upper < 2 for symbol, known in ranges.items()):
+        return None
+    from_two = tuple((symbol, type(known)(max(2, known.lower), known.upper)) for symbol, known in ranges.items())
+    answer = environment._maybe_evaluate_static(question, var_to_range=from_two)
+    return None if answer is None else bool(answer)
+
+
+def hints_of(environment: Any) -> dict[Any, Any]:
+    """What each symbol of a ShapeEnv was in the example."""
+    return environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
+
+
+def size_conditions(output: Any) -> list[str]:
+    """What Dynamo's record of a frame assumes of sizes and strides, as Python."""
+    fakes = output.shape_env.tracked_fakes
+    return output.shape_env.produce_guards(
+        [each.fake for each in fakes],
+        [each.source for each in fakes],
+        source_ref=path_of,
+        input_contexts=[each.symbolic_context for each in fakes],
+        ignore_static=True,
+    )
+
+
+def function_modes() -> list[Any]:
+    """Whether `__torch_function__` is on, and the types of its modes, with the device of those that set one."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return [torch._C._is_torch_function_enabled(), *((type(mode), getattr(mode, "device", None)) for mode in modes)]

@@ -5,8 +5,10 @@
 #include <set>
 #include <thread>
 
+#include "bindings/appending.h"
 #include "bindings/fingerprint.h"
 #include "bindings/guarded_allocator.h"
+#include "bindings/operator_log.h"
 #include "bindings/plan_cache.h"
 #include "bindings/profiler.h"
 #include "bindings/threads.h"
@@ -54,6 +56,9 @@ int64_t bytes_read_for_other_holders() { return torch_ext::bytes_read_for_other_
 int64_t register_program(const std::string& text) { return torch_ext::register_program(text); }
 void release_program(int64_t handle) { torch_ext::release_program(handle); }
 
+void start_appending() { torch_ext::start_appending(); }
+void finish_appending() { torch_ext::finish_appending(); }
+
 void release_threads() {
   constexpr int kSoftPause = 1;  // it keeps the settings
   omp_pause_resource_all(kSoftPause);
@@ -64,7 +69,10 @@ int64_t recycled_bytes() { return static_cast<int64_t>(torch_ext::recycled_bytes
 
 int64_t arena_bytes() { return engine::arena_bytes(); }
 
-void start_timing() { torch_ext::start_timing(); }
+bool set_logging(bool on) { return torch_ext::set_logging(on); }
+std::vector<LoggedOperator> take_logged_operators() { return torch_ext::take_logged_operators(); }
+
+void start_timing(bool alone) { torch_ext::start_timing(alone); }
 std::vector<TimedStage> stop_timing() { return torch_ext::stop_timing(); }
 
 void force_target(const std::string& name) { torch_ext::force_target(name); }

@@ -22,6 +22,8 @@ int64_t bytes_read_for_other_holders();
 // A handle stands for the text in `run_program._by_handle`, until it is released.
 int64_t register_program(const std::string& text);
 void release_program(int64_t handle);
+void start_appending();
+void finish_appending();
 void release_threads();
 int64_t packed_bytes();
 int64_t recycled_bytes();
@@ -32,9 +34,21 @@ struct TimedStage {
   std::string name, kind, algorithm;
   std::vector<int64_t> from, to;
   double seconds, flops, bytes;
+  int64_t tasks, threads, waits_for;
 };
-void start_timing();
+// With `alone`, the calling thread does the tasks of all threads, so that plans for many cores can be timed on few.
+void start_timing(bool alone);
 std::vector<TimedStage> stop_timing();
+
+// Lists the operators of PyTorch's, other than views, that the calling thread runs while logging is on.
+struct LoggedOperator {
+  LoggedOperator(std::string called, std::vector<int64_t> sizes) : name(std::move(called)), result(std::move(sizes)) {}
+  std::string name;
+  std::vector<int64_t> result;
+  std::vector<std::vector<int64_t>> inputs;
+};
+bool set_logging(bool on);  // returns the earlier setting
+std::vector<LoggedOperator> take_logged_operators();
 
 // For tests and benchmarks.
 void force_target(const std::string& name);

@@ -39,11 +39,14 @@ class BoundProgram {
     }
   }
 
-  engine::Plan plan(const Context& context, at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes) {
+  const engine::Program& program() const { return program_; }
+
+  engine::Plan plan(const Context& context, at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes,
+                    const engine::Numbers& capacities) {
     std::vector<engine::Tensor> given(inputs.size());
     std::ranges::transform(inputs, given.begin(), described);
     const auto packings = [&](int64_t index, const std::string& use) { return find_packings(weights, index, use); };
-    return engine::make_plan(context, program_, given, sizes.vec(), {tensors_, data_, packings});
+    return engine::make_plan(context, program_, given, sizes.vec(), {tensors_, data_, packings}, capacities);
   }
 
  private:
@@ -63,7 +66,9 @@ class BoundProgram {
   std::map<std::pair<int64_t, std::string>, std::shared_ptr<PackedWeights>> packings_;
 };
 
-struct Entry {
+}  // namespace
+
+struct CachedProgram::Entry {
   std::shared_ptr<const ProgramText> text;
   engine::Numbers input_ranks;
   uint64_t contents = 0;
@@ -72,8 +77,10 @@ struct Entry {
   std::list<std::pair<PlanKey, std::shared_ptr<const engine::Plan>>> plans;  // the last one used comes first
 };
 
+namespace {
+
 struct Cache {
-  std::unordered_map<uint64_t, std::shared_ptr<Entry>> entries;
+  std::unordered_map<uint64_t, std::shared_ptr<CachedProgram::Entry>> entries;
   std::unordered_map<int64_t, std::shared_ptr<const ProgramText>> handles;
   int64_t calls = 0, handles_made = 0;
 
@@ -91,16 +98,17 @@ Cache& cache() {
   return *instance;
 }
 
-PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef sizes) {
-  PlanKey key{std::bit_cast<intptr_t>(context.target), context.threads.count, context.strict ? 1 : 0,
-              std::bit_cast<intptr_t>(context.forced_algorithm)};
-  key.reserve(key.size() + 9 * inputs.size() + sizes.size());
+PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef sizes, at::IntArrayRef capacities) {
+  PlanKey key{std::bit_cast<intptr_t>(context.target),           context.threads.count, context.strict ? 1 : 0,
+              std::bit_cast<intptr_t>(context.forced_algorithm), std::ssize(sizes),     std::ssize(capacities)};
+  key.reserve(key.size() + 10 * inputs.size() + sizes.size());
   for (const Tensor& input : inputs) {
     key.push_back(static_cast<int64_t>(input.scalar_type()));
     key.insert(key.end(), input.sizes().begin(), input.sizes().end());
     key.insert(key.end(), input.strides().begin(), input.strides().end());
   }
   key.insert(key.end(), sizes.begin(), sizes.end());
+  key.insert(key.end(), capacities.begin(), capacities.end());
   return key;
 }
 
@@ -134,44 +142,54 @@ std::shared_ptr<const ProgramText> program_of(int64_t handle) {
   return found->second;
 }
 
-std::shared_ptr<const engine::Plan> plan_for(const Context& context, const std::shared_ptr<const ProgramText>& program,
-                                             at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes) {
+CachedProgram::CachedProgram(const std::shared_ptr<const ProgramText>& text, at::TensorList inputs,
+                             at::TensorList weights)
+    : weights_(weights) {
   engine::Numbers ranks(inputs.size());
   std::ranges::transform(inputs, ranks.begin(), &Tensor::dim);
-  uint64_t identity = program->hash;
+  uint64_t identity = text->hash;
   for (const int64_t rank : ranks) identity = identity * 31 + rank;
   for (const Tensor& weight : weights)
     identity = identity * 31 + std::bit_cast<uintptr_t>(weight.storage().unsafeGetStorageImpl());
   const uint64_t contents = fingerprint(weights);
-  PlanKey key = key_of(context, inputs, sizes);
 
-  CacheLock<Cache> lock;
+  const CacheLock<Cache> lock;
   if (++cache().calls % kSweepPeriod == 0) cache().sweep();
   const auto found = cache().entries.find(identity);
-  std::shared_ptr<Entry> entry = found != cache().entries.end() ? found->second : nullptr;
-  if (entry && entry->contents == contents && entry->input_ranks == ranks &&
-      (entry->text == program || entry->text->text == program->text)) {
-    entry->text = program;
-    const auto plan = std::ranges::find_if(entry->plans, [&](const auto& each) { return each.first == key; });
-    if (plan != entry->plans.end()) {
-      entry->plans.splice(entry->plans.begin(), entry->plans, plan);
-      return plan->second;
-    }
-  } else {
-    entry = std::make_shared<Entry>(
-        Entry{program, ranks, contents, std::make_shared<BoundProgram>(program->text, ranks, weights), {}, {}});
-    for (const Tensor& weight : weights) entry->storages.emplace_back(weight.storage());
-    cache().sweep();
-    if (cache().entries.size() >= kMostPrograms) cache().entries.clear();
-    cache().entries[identity] = entry;
+  entry_ = found != cache().entries.end() ? found->second : nullptr;
+  if (entry_ && entry_->contents == contents && entry_->input_ranks == ranks &&
+      (entry_->text == text || entry_->text->text == text->text)) {
+    entry_->text = text;
+    return;
+  }
+  entry_ = std::make_shared<Entry>(
+      Entry{text, ranks, contents, std::make_shared<BoundProgram>(text->text, ranks, weights), {}, {}});
+  for (const Tensor& weight : weights) entry_->storages.emplace_back(weight.storage());
+  cache().sweep();
+  if (cache().entries.size() >= kMostPrograms) cache().entries.clear();
+  cache().entries[identity] = entry_;
+}
+
+const engine::Program& CachedProgram::program() const { return entry_->program->program(); }
+
+std::shared_ptr<const engine::Plan> CachedProgram::plan(const Context& context, at::TensorList inputs,
+                                                        at::IntArrayRef sizes,
+                                                        const engine::Numbers& capacities) const {
+  PlanKey key = key_of(context, inputs, sizes, capacities);
+  auto& plans = entry_->plans;
+  CacheLock<Cache> lock;
+  if (const auto found = std::ranges::find_if(plans, [&](const auto& each) { return each.first == key; });
+      found != plans.end()) {
+    plans.splice(plans.begin(), plans, found);
+    return found->second;
   }
   lock.unlock();  // packing takes long. Two threads may both make the same plan.
   const auto held = std::make_shared<std::pair<std::shared_ptr<BoundProgram>, engine::Plan>>(
-      entry->program, entry->program->plan(context, inputs, weights, sizes));
+      entry_->program, entry_->program->plan(context, inputs, weights_, sizes, capacities));
   lock.lock();
-  entry->plans.emplace_front(std::move(key), std::shared_ptr<const engine::Plan>(held, &held->second));
-  if (entry->plans.size() > kPlansPerProgram) entry->plans.pop_back();
-  return entry->plans.front().second;
+  plans.emplace_front(std::move(key), std::shared_ptr<const engine::Plan>(held, &held->second));
+  if (plans.size() > kPlansPerProgram) plans.pop_back();
+  return plans.front().second;
 }
 
 void forget_plans(const Storages& storages) {

@@ -21,9 +21,21 @@ int64_t register_program(std::string_view text);
 void release_program(int64_t handle);
 std::shared_ptr<const ProgramText> program_of(int64_t handle);
 
-// All tensors are strided, and on the CPU.
-std::shared_ptr<const engine::Plan> plan_for(const Context& context, const std::shared_ptr<const ProgramText>& program,
-                                             at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes);
+// A program with one set of weights, and the plans that it has had. All tensors are strided, and on the CPU.
+class CachedProgram {
+ public:
+  struct Entry;
+
+  CachedProgram(const std::shared_ptr<const ProgramText>& text, at::TensorList inputs, at::TensorList weights);
+
+  const engine::Program& program() const;
+  std::shared_ptr<const engine::Plan> plan(const Context& context, at::TensorList inputs, at::IntArrayRef sizes,
+                                           const engine::Numbers& capacities) const;
+
+ private:
+  at::TensorList weights_;
+  std::shared_ptr<Entry> entry_;
+};
 
 // Drops the plans that use one of these weights, or one that has died.
 void forget_plans(const Storages& storages);

@@ -10,6 +10,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 thread_local std::optional<std::vector<controls::TimedStage>> timed;
+thread_local bool is_alone = false;
 
 class StageObserver final : public engine::Observer {
  public:
@@ -32,7 +33,10 @@ class StageObserver final : public engine::Observer {
                       {stage.to.begin(), stage.to.end()},
                       seconds.count(),
                       stage.flops,
-                      stage.bytes});
+                      stage.bytes,
+                      stage.layer->tasks,
+                      stage.layer->threads,
+                      stage.waits_for});
   }
 
  private:
@@ -58,7 +62,12 @@ std::unique_ptr<engine::Observer> stage_observer() {
   return std::make_unique<StageObserver>();
 }
 
-void start_timing() { timed.emplace(); }
+Threads threads_to_run_on(const Threads& planned) { return timed && is_alone ? planned.at_most(1) : planned; }
+
+void start_timing(bool alone) {
+  timed.emplace();
+  is_alone = alone;
+}
 
 std::vector<controls::TimedStage> stop_timing() {
   return std::exchange(timed, std::nullopt).value_or(std::vector<controls::TimedStage>{});

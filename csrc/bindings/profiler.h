@@ -9,7 +9,9 @@ namespace torch_ext {
 // Null unless one of the two is watching the calling thread.
 std::unique_ptr<engine::Observer> stage_observer();
 
-void start_timing();
+Threads threads_to_run_on(const Threads& planned);
+
+void start_timing(bool alone);
 std::vector<controls::TimedStage> stop_timing();
 
 }  // namespace torch_ext

@@ -44,15 +44,31 @@ PYBIND11_MODULE(_C, module) {
   module.def("instances_of", instances_of);
   module.def("register_program", register_program);
   module.def("release_program", release_program);
+  module.def("start_appending", start_appending);
+  module.def("finish_appending", finish_appending);
   module.def("release_threads", release_threads);
   module.def("packed_bytes", packed_bytes);
   module.def("recycled_bytes", recycled_bytes);
   module.def("arena_bytes", arena_bytes);
-  module.def("start_timing", start_timing);
-  module.def("stop_timing", [] {
+  pybind11::class_<TimedStage>(module, "TimedStage")
+      .def_readonly("name", &TimedStage::name)
+      .def_readonly("kind", &TimedStage::kind)
+      .def_readonly("algorithm", &TimedStage::algorithm)
+      .def_readonly("source", &TimedStage::from)
+      .def_readonly("result", &TimedStage::to)
+      .def_readonly("seconds", &TimedStage::seconds)
+      .def_readonly("flops", &TimedStage::flops)
+      .def_readonly("bytes", &TimedStage::bytes)
+      .def_readonly("tasks", &TimedStage::tasks)
+      .def_readonly("threads", &TimedStage::threads)
+      .def_readonly("waits_for", &TimedStage::waits_for);
+  module.def("start_timing", start_timing, pybind11::arg("alone") = false);
+  module.def("stop_timing", stop_timing);
+  module.def("set_logging", set_logging);
+  module.def("take_logged_operators", [] {
     pybind11::list rows;
-    for (const auto& [name, kind, algorithm, from, to, seconds, flops, bytes] : stop_timing())
-      rows.append(pybind11::make_tuple(name, kind, algorithm, from, to, seconds, flops, bytes));
+    for (const auto& [name, result, inputs] : take_logged_operators())
+      rows.append(pybind11::make_tuple(name, result, inputs));
     return rows;
   });
   module.def("force_target", force_target);

@@ -1,4 +1,5 @@
 // The operator that runs a program. Its arguments are plain, so that TorchScript, export and AOTInductor all carry it.
+#include "bindings/appending.h"
 #include "bindings/checks.h"
 #include "bindings/guarded_allocator.h"
 #include "bindings/plan_cache.h"
@@ -13,24 +14,30 @@ constexpr const char* kName = "run_program";
 // The lists are optional, because AOTInductor passes an empty one as None.
 using OptionalTensors = std::optional<c10::List<Tensor>>;
 
-std::vector<Tensor> run(const std::shared_ptr<const ProgramText>& program, at::TensorList inputs,
+Tensor without_padding(const Tensor& list) {
+  if (list.dim() != 1 || list.scalar_type() != at::kLong) return list;  // the program's check says so
+  int64_t length = 0;
+  while (length < list.size(0) && list.const_data_ptr<int64_t>()[length * list.stride(0)] >= 0) ++length;
+  return list.narrow(0, 0, length);
+}
+
+std::vector<Tensor> run(const std::shared_ptr<const ProgramText>& text, std::vector<Tensor> inputs,
                         at::TensorList weights, at::IntArrayRef sizes) {
   std::vector<void*> data;
   for (const Tensor& input : inputs) data.push_back(const_cast<void*>(input.const_data_ptr()));
-  const Context context = aten_context();
-  const auto plan = plan_for(context, program, inputs, weights, sizes);
-  std::vector<Tensor> outputs;
-  for (const engine::Tensor& output : plan->outputs) {
-    const at::IntArrayRef own(output.sizes.begin(), output.sizes.end());
-    outputs.push_back(
-        new_output(kName, inputs[0], c10::fromIntArrayRefKnownNonNegative(own), scalar_type_of(output.dtype)));
-    outputs.back().unsafeGetTensorImpl()->set_sizes_and_strides(
-        own, at::IntArrayRef(output.strides.begin(), output.strides.end()));
-    data.push_back(outputs.back().data_ptr());
+  const CachedProgram cached(text, inputs, weights);
+  for (const int64_t index : cached.program().padded_inputs) {
+    if (index < std::ssize(inputs)) inputs[index] = without_padding(inputs[index]);
   }
+  const Context context = aten_context();
+  const SpareRoom room(cached.program(), inputs);
+  const auto plan = cached.plan(context, inputs, sizes, room.capacities());
+  std::vector<Tensor> outputs;
+  for (const engine::Plan::Output& output : plan->outputs)
+    data.push_back(outputs.emplace_back(room.make_output(kName, output, inputs[0])).data_ptr());
   const auto observer = stage_observer();
   const auto allocate = guarded_allocator() != nullptr ? guarded_buffer : recycling() ? nullptr : make_buffer;
-  engine::run_plan(context.threads, *plan, data, {observer.get(), allocate});
+  engine::run_plan(threads_to_run_on(context.threads), *plan, data, {observer.get(), allocate});
   return outputs;
 }
 
@@ -47,7 +54,7 @@ std::vector<Tensor> run_or_trace(const std::shared_ptr<const ProgramText>& progr
   }
   try {
     return as_operator(kName, [&] {
-      return inputs[0].is_cpu() ? run(program, inputs, weights, C10_AS_INTARRAYREF_SLOW(sizes))
+      return inputs[0].is_cpu() ? run(program, inputs.vec(), weights, C10_AS_INTARRAYREF_SLOW(sizes))
                                 : trace_program(program->text, inputs, weights, sizes);
     });
   } catch (const std::bad_alloc& error) {

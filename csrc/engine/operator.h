@@ -37,6 +37,9 @@ class Operator {
   // True if its only reader may fuse it. It is then prepared only if that reader asks for its result.
   virtual bool waits_for_reader(const Planner&) const { return false; }
 
+  // The operand that its result begins with along the third dimension, if any.
+  virtual Value appends_to() const { return kNone; }
+
   virtual double flops(const Planner&) const { return 0; }  // of the direct method
 
   const char* kind = "";

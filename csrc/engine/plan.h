@@ -47,9 +47,14 @@ struct Plan {
     const void* constant = nullptr;  // which takes no room there
   };
 
+  struct Output : Tensor {
+    int64_t capacity = 0;          // of its third dimension, if there is spare room behind that
+    int64_t shared_input = kNone;  // whose memory it must be given
+  };
+
   std::vector<Stage> stages;
   int64_t inputs = 0;
-  std::vector<Tensor> outputs;
+  std::vector<Output> outputs;
   std::vector<Temporary> temporaries;
   int64_t arena_bytes = 0;
   int64_t threads = 1;  // the most that any stage is worth
@@ -57,8 +62,9 @@ struct Plan {
   int64_t first_temporary() const { return inputs + std::ssize(outputs); }
 };
 
-// Throws as Shapes does if the tensors do not fit the program.
+// Throws as Shapes does if the tensors do not fit the program. Outputs append in place only with `capacities`, which
+// say for each input how many tokens its memory could hold, or 0.
 Plan make_plan(const Context& context, const Program& program, const std::vector<Tensor>& inputs, const Numbers& sizes,
-               const Constants& constants);
+               const Constants& constants, const Numbers& capacities = {});
 
 }  // namespace torch_ext::engine

@@ -10,6 +10,8 @@ namespace {
 
 // Vector operations that pay for one more thread. The threads are awake already, and only the data must move.
 constexpr double kWorkPerWaitingThread = 1'500;
+constexpr int64_t kLeastCacheBytes = 32 << 10;  // a smaller cache is copied in no time, and so stays contiguous
+constexpr int64_t kLeastSpareTokens = 32;
 
 std::vector<Shape> shapes_of(std::span<const Tensor> tensors) {
   std::vector<Shape> shapes;
@@ -31,12 +33,14 @@ Planner::Planner(const Context& context, const Program& program, const Shapes& s
   plan_.inputs = program.inputs;
 }
 
-Plan Planner::run(const std::vector<Tensor>& inputs) {
+Plan Planner::run(const std::vector<Tensor>& inputs, Numbers capacities) {
   for (Value value = 0; value < std::ssize(program_.values); ++value) describe(value, inputs);
-  for (const auto& [value, order] : program_.outputs) {
+  for (const auto& [value, order, cache] : program_.outputs) {
     const Tensor& own = (*this)[value];
     const Dims strides = strides_in(value, order.empty() ? contiguous_order(own.rank()) : order);
-    plan_.outputs.push_back({own.dtype, own.sizes, strides, {plan_.first_temporary()}});
+    plan_.outputs.push_back({{own.dtype, own.sizes, strides, {plan_.first_temporary()}}});
+    if (cache != kNone && !capacities.empty() && order.empty() && own.rank() == 4 && own.bytes() >= kLeastCacheBytes)
+      leave_room(plan_.outputs.back(), cache, std::exchange(capacities[source(cache).index], 0));
   }
   for (auto node = program_.operators.rbegin(); node != program_.operators.rend(); ++node) {
     if ((*this)[(*node)->result].elements() > 0) (*node)->invite_operands(*this);
@@ -69,6 +73,23 @@ void Planner::describe(Value value, const std::vector<Tensor>& inputs) {
     for (const Size& size : shapes_[value].sizes) tensor.sizes.push_back(size.number());
     tensor.strides =
         tensor.elements() > 0 ? own.producer->strides(*this, value) : own.producer->Operator::strides(*this, value);
+  }
+}
+
+// Where the cache has room, it lies at the start of the output already, and so no stage copies it.
+void Planner::leave_room(Plan::Output& output, Value cache, int64_t capacity) {
+  const auto with_capacity = [&](int64_t tokens) {
+    Dims sizes = output.sizes;
+    sizes[2] = output.capacity = tokens;
+    output.strides = strides_for(sizes, contiguous_order(sizes.size()));
+    return output.strides;
+  };
+  const int64_t tokens = output.sizes[2];
+  if (capacity >= tokens && (*this)[cache].has_strides(with_capacity(capacity))) {
+    output.shared_input = source(cache).index;
+    values_[cache].tensor.address = output.address;
+  } else {
+    with_capacity(tokens + larger(kLeastSpareTokens, tokens / 8));
   }
 }
 
@@ -192,11 +213,11 @@ void Planner::add(Stage stage, std::span<const Operator* const> fused) {
 }
 
 Plan make_plan(const Context& context, const Program& program, const std::vector<Tensor>& inputs, const Numbers& sizes,
-               const Constants& constants) {
+               const Constants& constants, const Numbers& capacities) {
   const Shapes shapes(program, {shapes_of(inputs), shapes_of(constants.tensors), {sizes.begin(), sizes.end()}});
   Context inside_region = context;
   inside_region.threads.work_per_thread = kWorkPerWaitingThread;
-  Plan plan = Planner(inside_region, program, shapes, constants).run(inputs);
+  Plan plan = Planner(inside_region, program, shapes, constants).run(inputs, capacities);
   schedule(plan);
   return plan;
 }

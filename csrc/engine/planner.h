@@ -13,7 +13,7 @@ class Planner {
  public:
   Planner(const Context& context, const Program& program, const Shapes& shapes, const Constants& constants);
 
-  Plan run(const std::vector<Tensor>& inputs);
+  Plan run(const std::vector<Tensor>& inputs, Numbers capacities);
 
   const Context& context() const { return context_; }
   const Program::Source& source(Value value) const { return program_.values[value]; }
@@ -73,6 +73,7 @@ class Planner {
   };
 
   void describe(Value value, const std::vector<Tensor>& inputs);
+  void leave_room(Plan::Output& output, Value cache, int64_t capacity);
   void make(const Operator& node);
 
   const Context& context_;

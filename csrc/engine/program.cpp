@@ -20,6 +20,7 @@ class Reader {
   void read_line(Fields& fields) {
     const std::string_view kind = fields.kind();
     if (kind == "input") {
+      if (fields.flag("padded")) program_.padded_inputs.push_back(program_.inputs);
       add({Origin::input, program_.inputs++});
     } else if (kind == "constant") {
       add({Origin::constant, program_.constants++});
@@ -28,11 +29,19 @@ class Reader {
     } else if (kind == "output") {
       const Value value = fields.tensor("inputs");
       program_.values[value].output = std::ssize(program_.outputs);
-      program_.outputs.push_back({value, read_order(fields, "order")});
+      program_.outputs.push_back({value, read_order(fields, "order"), appended_input(fields, value)});
     } else {
       return read_operator(fields);
     }
     fields.finish();
+  }
+
+  Value appended_input(Fields& fields, Value output) const {
+    if (!fields.flag("appends")) return kNone;
+    const Operator* const producer = program_.values[output].producer;
+    const Value first = producer != nullptr ? producer->appends_to() : kNone;
+    if (first == kNone || origins_[first] != Origin::input) fields.fail("it does not append to an input");
+    return first;
   }
 
   void read_operator(Fields& fields) {

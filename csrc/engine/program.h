@@ -21,13 +21,15 @@ struct Program {
   };
   struct Output {
     Value value = kNone;
-    Dims order;  // of its dimensions in memory, the outermost first; empty if it is contiguous
+    Dims order;                // of its dimensions in memory, the outermost first; empty if it is contiguous
+    Value appends_to = kNone;  // a key-value cache among the inputs, which it may share its memory with
   };
 
   std::vector<std::unique_ptr<Operator>> operators;
   std::vector<Source> values;
   std::vector<Output> outputs;
   int64_t inputs = 0, constants = 0, sizes = 0;
+  Numbers padded_inputs;  // int64 vectors that end before their first negative element
 };
 
 // Checks all that needs no tensor. Throws std::invalid_argument. Only text of format version 2 needs the ranks of the

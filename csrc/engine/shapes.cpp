@@ -25,6 +25,10 @@ Shapes::Shapes(const Program& program, const Signature& signature) : program_(pr
     if (source.origin == Origin::computed) add(current_->infer(*this));
   }
   current_ = nullptr;
+  for (const int64_t index : program.padded_inputs) {
+    const Shape& input = signature.inputs[index];
+    require(input.dtype == Dtype::int64 && input.rank() == 1, "a padded input must be an int64 vector, got ", input);
+  }
   for (const Program::Output& output : program.outputs) {
     require(output.order.empty() || output.order.size() == shapes_[output.value].rank(),
             "an output's order does not have the dimensions of ", shapes_[output.value]);

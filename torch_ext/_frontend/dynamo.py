@@ -1,35 +1,41 @@
 """Records a graph that Dynamo found as ATen's operators. Dynamo's guards cover all that it assumes."""
 
 import contextlib
+import dataclasses
+import functools
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend import bytecode
+from torch_ext._frontend.differentiable import check_gradient, needs_gradient, why_not_repeatable
 from torch_ext._frontend.dynamo_frame import TracedFrame
 from torch_ext._frontend.fast_paths import DECOMPOSED
+from torch_ext._frontend.free_sizes import FreeSizes
 from torch_ext._frontend.graphs import plain_graph, without_identities
 from torch_ext._frontend.padded_encoders import zero_padding_in_graph
 from torch_ext._frontend.process import for_inference, our_turn, quietly, replaced_here
+from torch_ext._frontend.repeats import RepeatedFakes, RepeatedNodes
 from torch_ext._frontend.seeding import evaluate_seeded
 from torch_ext._frontend.shape_only_ops import SHAPE_ONLY
-from torch_ext._frontend.sizes import terms
 from torch_ext._frontend.substitute import always_contiguous
 from torch_ext._fx import aliases, nodes
-from torch_ext._fx.errors import Mistraced, NotCapturable, TooMuchArithmetic, first_line
-from torch_ext._fx.facts import describe, facts
+from torch_ext._fx.errors import Mistraced, NotCapturable, first_line
+from torch_ext._fx.facts import Memory, describe, facts
+from torch_ext._fx.layouts import lies_in, memory_order
+from torch_ext._torch_compat import pytree
 
 aten = torch.ops.aten
-LONGEST_QUESTION = 300  # terms
+OPERATORS = (compat.OpOverload, compat.OpOverloadPacket)
 # Dynamo's record of an argument would show its shape after the change.
 RESHAPES_IN_PLACE = (
     *(each.__name__ for each in aliases.IN_PLACE_VIEWS),
@@ -48,6 +54,18 @@ class Traced:
     weights: list[int]  # the arguments that may be taken as constants, for as long as their values last
     buffers: list[int]  # those of them that may turn out to be state
     final_grad_mode: bool | None  # if the graph sets one
+    source: fx.Graph  # Dynamo's own, which PyTorch runs for a gradient
+    accepts: str  # in words
+    has_gradient: bool  # gradients were on
+    inputs_need_gradient: list[bool]
+    outputs_need_gradient: list[bool]
+    is_repeatable: bool  # a second run would change nothing
+    constants: dict[str, Any]  # that `source` reads
+    caches: list[int]  # the arguments that it only appends to, and whose outer strides therefore do not matter
+
+    @functools.cached_property
+    def in_pytorch(self) -> Callable[..., Any]:
+        return fx.GraphModule(self.constants, self.source).forward
 
     def bound(self, values: dict[int, Tensor]) -> fx.Graph:
         """A copy in which these arguments are constants."""
@@ -61,17 +79,15 @@ class Traced:
         return graph
 
 
-def _layer_of(prefix: str, node: fx.Node) -> str:
+def _layer_of(node: fx.Node) -> str:
     """Dynamo spells a path as code, such as L['self']._modules['layer1'].conv."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     path = re.sub(r"\._compiled_call_impl\.module\(\)", "", paths[-1]) if paths else ""
-    words = [
-        word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "__dict__", "getattr", "L", "self")
-    ]
-    return ".".join(filter(None, [prefix, *words]))
+    words = re.findall(r"\w+", path)[2:]
+    return ".".join(word for word in words if word not in ("_modules", "__dict__", "getattr", "L"))
 
 
-def described(module: fx.GraphModule) -> str:
+def _described(module: fx.GraphModule) -> str:
     """The sizes of the arguments that are no weights."""
     sizes = [
         f"[{', '.join('any' if isinstance(size, torch.SymInt) else str(size) for size in value.shape)}]"
@@ -81,42 +97,37 @@ def described(module: fx.GraphModule) -> str:
     return f"inputs of size {', '.join(dict.fromkeys(sizes))}"
 
 
-@contextlib.contextmanager
-def arithmetic_bounded() -> Iterator[None]:
-    """Raises TooMuchArithmetic if Dynamo meets sizes that would take it minutes to follow. Hold its lock."""
-    evaluate = ShapeEnv.evaluate_sym_node
-    exceeded: list[TooMuchArithmetic] = []
-
-    def bounded(environment: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
-        if exceeded or terms(compat.original_expression(node)) > LONGEST_QUESTION:
-            exceeded.append(TooMuchArithmetic("forward does too much arithmetic on sizes"))
-            raise exceeded[0]
-        return evaluate(environment, node, *args, **kwargs)
-
-    try:
-        # Dynamo loses track of a number that an operator reads from a tensor, as in full(size, x[0]). We need no track.
-        with mock.patch.object(ShapeEnv, "evaluate_sym_node", bounded), ShapeEnv().ignore_fresh_unbacked_symbols():
-            yield
-    except compat.TorchDynamoException:  # it wraps what it catches in many ways
-        if exceeded:
-            raise exceeded[0] from None
-        raise
-
-
 def _without_unrolling(target: Any, args: Any, kwargs: Any) -> Any:
     """None for any other call. A shape-only operator's result cannot say whether it needs a gradient."""
     is_unrolled = any(target is each for each in UNROLLED) and not kwargs and not torch.is_grad_enabled()
     return SHAPE_ONLY[target](*args) if is_unrolled else None
 
 
-def recurrences_kept_whole() -> Any:
+def _run_fake(sizes: FreeSizes, repeats: Any, target: Any, args: Any, kwargs: Any, call: Callable[..., Any]) -> Any:
+    if any(isinstance(each, torch.SymBool) for each in nodes.leaves((args, kwargs))):
+        with sizes.answering(None):  # the model's Python has asked this
+            if not (args and isinstance(args[0], Tensor)):
+                return call(args, kwargs)
+            args, kwargs = pytree.tree_map_only(torch.SymBool, bool, (args, kwargs))  # a flag, such as `is_causal`
+
+    def run() -> Any:
+        return _without_unrolling(target, args, kwargs) or call(args, kwargs)
+
+    return repeats(target, args, kwargs, partial(sizes.in_general, target, args, run))
+
+
+@contextlib.contextmanager
+def tracing_with(sizes: FreeSizes) -> Iterator[None]:
     """While Dynamo traces in our turn."""
-    run_node = compat.dynamo_utils.run_node
+    run_node, repeats = compat.dynamo_utils.run_node, RepeatedFakes()
 
     def run(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
-        return _without_unrolling(node.target, args, kwargs) or run_node(tracer, node, args, kwargs, module)
+        usual = partial(run_node, tracer, node, nnmodule=module)
+        is_call = node.op in ("call_function", "call_method")
+        return _run_fake(sizes, repeats, node.target, args, kwargs, usual) if is_call else usual(args, kwargs)
 
-    return replaced_here(compat.dynamo_utils, "run_node", run)
+    with replaced_here(compat.dynamo_utils, "run_node", run), sizes.applied():
+        yield
 
 
 def _turns_autocast_on(node: fx.Node) -> bool:
@@ -141,6 +152,17 @@ def _stays_inside(node: fx.Node) -> bool:
     return not aliases.writers(group) and not any(user.op == "output" for each in group for user in each.users)
 
 
+def _is_cache(node: fx.Node) -> bool:
+    """Keys or values, as batch x heads x tokens x depth."""
+    if len(nodes.shape(node)) != 4 or len(readers := nodes.readers(node)) != 1:
+        return False
+    joined = readers[0]
+    if nodes.packet(joined) not in (aten.cat, aten.concat, aten.concatenate) or joined.kwargs["dim"] not in (2, -2):
+        return False
+    first, *others = nodes.arguments(joined)["tensors"]
+    return first is node and node not in others and getattr(facts(joined).memory, "order", ()) == (0, 1, 2, 3)
+
+
 def _depends_on_values(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
     is_check = node.target is aten._assert_scalar.default
@@ -153,42 +175,66 @@ def _mode_of(module: fx.GraphModule) -> Any:
 
 
 class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, sizes: FreeSizes) -> None:
+        super().__init__(module)
+        repeats = (lambda *call: call[-1]()) if _has_custom_operators(module.graph) else RepeatedNodes()
+        self._run = partial(_run_fake, sizes, repeats)
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if any(target is each for each in AUTOCAST):  # it is off, and stays so
             return None
         function = target if kwargs else DECOMPOSED.get(target, target)
-        return _without_unrolling(target, args, kwargs) or function(*args, **kwargs)
+        return self._run(target, args, kwargs, lambda args, kwargs: function(*args, **kwargs))
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target == "contiguous":  # a fake may be contiguous where the real tensor is not
-            return always_contiguous(*args, **kwargs)
-        return super().call_method(target, args, kwargs)
+        # A fake may be contiguous where the real tensor is not.
+        method = partial(always_contiguous, args[0]) if target == "contiguous" else getattr(args[0], target)
+        return self._run(target, args, kwargs, lambda args, kwargs: method(*args[1:], **kwargs))
 
 
-def _retrace(module: fx.GraphModule, fakes: list[Any]) -> fx.GraphModule:
+def _has_custom_operators(graph: fx.Graph) -> bool:
+    spaces = (str(node.target).partition(".")[0] for node in graph.nodes if isinstance(node.target, OPERATORS))
+    return any(space != "aten" for space in spaces)
+
+
+def _retrace(module: fx.GraphModule, fakes: list[Any], sizes: FreeSizes) -> fx.GraphModule:
     def run(*values: Any) -> Any:
         with fx.traceback.preserve_node_meta():
-            return _Interpreter(module).run(*values)
+            return _Interpreter(module, sizes).run(*values)
 
     try:
         # The context holds a fresh fake mode for backends, but these tensors belong to Dynamo's own.
-        with our_turn(), quietly(), compat.tracing_context(None), _mode_of(module), torch.no_grad():
-            return make_fx(run, pre_dispatch=True)(*fakes)
+        with (
+            our_turn(),
+            quietly(),
+            compat.tracing_context(None),
+            _mode_of(module),
+            torch.no_grad(),
+            sizes.for_bookkeeping(),
+            replaced_here(proxy_tensor, compat.TENSOR_METADATA, lambda _: None),
+        ):
+            return proxy_tensor.make_fx(run, pre_dispatch=True)(*fakes)
     except Exception as error:  # tracing fails with many types
         raise NotCapturable(first_line(error)) from error
 
 
 def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
-    """Fakes do not always lie as the CPU's kernels leave their results. An unknown operator must not run twice."""
-    if any(getattr(node.target, "namespace", "aten") != "aten" for node in graph.nodes):
-        return
+    """Fakes do not always lie as the CPU's kernels leave their results."""
+
+    def visit(node: fx.Node, values: dict[fx.Node, Any]) -> None:
+        general = facts(node).memory
+        aliases.note_memory(node, values)
+        # A size of 1 hides a dimension's place, which other calls need.
+        if general and not all(map(nodes.is_fixed, nodes.shape(node))) and lies_in(values[node], general.order):
+            facts(node).memory = dataclasses.replace(facts(node).memory, order=general.order)  # type: ignore[type-var]
+
     values = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
     try:
         with quietly(), for_inference():
             for index, node in enumerate(graph.find_nodes(op="placeholder")):
                 if isinstance(given := values[index], Tensor) and aliases.writers(aliases.group_of(node)):
                     values[index] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
-            evaluate_seeded(graph, values, aliases.note_memory)
+            evaluate_seeded(graph, values, visit)
     except (RuntimeError, IndexError) as error:
         raise NotCapturable(first_line(error)) from error
 
@@ -201,8 +247,17 @@ def _keep_what_must_run(graph: fx.Graph) -> None:
             facts(node).varies = True
 
 
+def _without_metadata(graph: fx.Graph) -> fx.Graph:
+    """That of Dynamo's nodes holds all of its state."""
+    result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = result.create_node(node.op, node.target, args, kwargs, node.name)
+    return result
+
+
 def trace(
-    module: fx.GraphModule, examples: list[Any], frame: TracedFrame, path: str = "", arguments: tuple[str, ...] = ()
+    module: fx.GraphModule, examples: list[Any], frame: TracedFrame, sizes: FreeSizes, arguments: tuple[str, ...] = ()
 ) -> Traced:
     """Call it while Dynamo compiles, so that what the trace assumes of sizes joins Dynamo's guards.
 
@@ -222,24 +277,26 @@ def trace(
         raise NotCapturable("it changes a tensor's shape in place")
     if any(map(_depends_on_values, module.graph.nodes)):
         raise NotCapturable("a size or a check depends on the values of a tensor")
-    traced = _retrace(module, [node.meta["example_value"] for node in placeholders])
+    if asks_for_strides := bytecode.asks_for_strides(frame.codes):
+        sizes.guard_smallest_sizes()
+    traced = _retrace(module, [node.meta["example_value"] for node in placeholders], sizes)
     grad_modes = [node for node in module.graph.nodes if node.target is compat.set_grad_enabled]
     for node in traced.graph.find_nodes(op="call_function", target=compat.set_grad_enabled):
         traced.graph.erase_node(node)
     attributes = {node: getattr(traced, node.target) for node in traced.graph.find_nodes(op="get_attr")}  # type: ignore[arg-type]
-    graph, made = plain_graph(
-        traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, partial(_layer_of, path)
-    )
+    graph, made = plain_graph(traced.graph, {n: v for n, v in attributes.items() if type(v) is Tensor}, _layer_of)
     fakes = {made[node]: node.meta.get("val") for node in made}
-    for node in fakes:
-        aliases.note_memory(node, fakes)
-    assumed = [memory.order for node in fakes if (memory := facts(node).memory)]
-    _note_real_memory(graph, examples)
-    # Dynamo answers from its fakes, and leaves no trace of the question.
-    if assumed != [memory.order for node in fakes if (memory := facts(node).memory)] and bytecode.asks_for_strides(
-        frame.codes
-    ):
-        raise Mistraced("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
+    if any(getattr(node.target, "namespace", "aten") != "aten" for node in graph.nodes):  # it must not run twice
+        for node in fakes:
+            aliases.note_memory(node, fakes)
+    else:
+        assumed = {node: memory_order(fake) for node, fake in fakes.items() if isinstance(fake, Tensor)}
+        for node, order in assumed.items():
+            facts(node).memory = Memory(order, ())
+        _note_real_memory(graph, examples)
+        # Dynamo answers from its fakes, and leaves no trace of the question.
+        if asks_for_strides and any(facts(node).memory.order != order for node, order in assumed.items()):  # type: ignore[union-attr]
+            raise Mistraced("forward asks how a tensor lies in memory, which Dynamo has guessed wrongly")
     _keep_what_must_run(graph)
     inputs = without_identities(graph).find_nodes(op="placeholder")
     for node, given in zip(inputs, placeholders, strict=True):  # a Python number need not come in its fake's dtype
@@ -255,4 +312,24 @@ def trace(
         for index in weights
         if type(examples[index]) is Tensor and any(nodes.packet(x) is not aten.batch_norm for x in inputs[index].users)
     ]
-    return Traced(graph, weights, buffers, grad_modes[-1].args[0] if grad_modes else None)
+    results, given = (
+        needs_gradient(fx.map_arg(each, lambda node: node.meta.get("example_value")))
+        for each in (module.graph.output_node().args[0], placeholders)
+    )
+    held = [str(node.target) for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
+    result = Traced(
+        graph,
+        weights,
+        buffers,
+        final_grad_mode=grad_modes[-1].args[0] if grad_modes else None,
+        source=_without_metadata(module.graph),
+        accepts=_described(module),
+        has_gradient=torch.is_grad_enabled(),
+        inputs_need_gradient=given,
+        outputs_need_gradient=results,
+        is_repeatable=not (frame.draws_in_python or why_not_repeatable(graph)),
+        constants={name: operator.attrgetter(name)(module) for name in held},
+        caches=[] if asks_for_strides or torch.is_grad_enabled() else [n for n, x in enumerate(inputs) if _is_cache(x)],
+    )
+    check_gradient(graph, results, result.final_grad_mode)
+    return result

@@ -27,6 +27,16 @@ def _was_made_in(node: fx.Node, code: CodeType) -> bool:
     return re.search(frame, node.meta.get("stack_trace") or "") is not None
 
 
+def _is_as_before(variable: Any, effects: Any) -> bool:
+    """True if each attribute that was set has ended as the constant that it was."""
+    changes = effects.store_attr_mutations.get(variable)
+    return bool(changes) and all(
+        new.is_python_constant()
+        and new.as_python_constant() is getattr(getattr(variable, "value", None), name, effects)
+        for name, new in changes.items()
+    )
+
+
 def _name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
@@ -93,6 +103,13 @@ class TracedFrame:
             for node in graph.nodes:
                 if nodes.may_refuse_values(_name_of(node)) and _was_made_in(node, code):
                     raise Mistraced(f"{code.co_name} catches what {_name_of(node)} may raise")
+
+    def changes_state(self) -> bool:
+        """Of the module, or a global."""
+        effects = self._output.side_effects
+        tracked = (each for each in effects.id_to_variable.values() if each.source and effects.is_modified(each))
+        lasting = (each for each in tracked if re.search(r"L\['module'\]|G\[", compat.path_of(each.source)))
+        return not all(_is_as_before(each, effects) for each in lasting)
 
     def check_generators(self, graph: fx.Graph) -> None:
         """Dynamo draws from a `random.Random` once, as it traces. For NumPy it draws from PyTorch's generator."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental import proxy_tensor
 
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend.graphs import plain_graph, without_identities
@@ -20,7 +21,7 @@ from torch_ext._frontend.padded_encoders import zero_padding_while_exporting
 from torch_ext._frontend.process import quietly
 from torch_ext._frontend.seeding import evaluate_seeded
 from torch_ext._frontend.state import CallTrace, Snapshot
-from torch_ext._frontend.substitute import Substitution, is_decomposition, symbolic_len
+from torch_ext._frontend.substitute import SLICERS, Substitution, is_decomposition, symbolic_len
 from torch_ext._fx import aliases, nodes
 from torch_ext._fx.errors import NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._fx.facts import facts
@@ -99,6 +100,16 @@ def _graph_of(program: ExportedProgram) -> fx.Graph:
     return without_identities(graph)
 
 
+def _doubt_sizes_behind_slices(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        source = nodes.first_input(node)
+        if nodes.packet(node) is not None and nodes.label(node) in ("slice", *SLICERS):
+            dim = nodes.arguments(node).get("dim")
+            sizes = [nodes.sizes(source)[dim]] if isinstance(dim, int) else nodes.sizes(source)
+            facts(node).sure_sizes = all(map(nodes.is_fixed, sizes)) and node.all_input_nodes == [source]
+        facts(node).sure_sizes &= all(map(nodes.has_sure_sizes, node.all_input_nodes))
+
+
 def _note_memory(graph: fx.Graph, inputs: list[Tensor]) -> None:
     """Runs the graph as PyTorch would, to see how each value lies. Refuses writes that would outlast a call."""
     held: dict[int, tuple[str, Any]] = {}  # each value is kept, so that no other can take its address
@@ -122,7 +133,7 @@ def _without_needless_work() -> Iterator[None]:
         mock.patch.object(
             compat.export_internals, "produce_guards_and_solve_constraints", lambda *_, **__: None, create=True
         ),
-        mock.patch(compat.TENSOR_METADATA, lambda _: None, create=True),
+        mock.patch.object(proxy_tensor, compat.TENSOR_METADATA, lambda _: None, create=True),
     ):
         yield
 
@@ -146,7 +157,10 @@ def _export(
         rules = size_rules(log, dict(zip(names, given, strict=True)), examples)
     if rules is None:
         raise NotCapturable("forward branches on the batch size")
-    return _graph_of(program), rules
+    graph = _graph_of(program)
+    if log.leaves_slices_free:
+        _doubt_sizes_behind_slices(graph)
+    return graph, rules
 
 
 def _tensors_of(model: torch.nn.Module) -> Iterator[Tensor]:

@@ -31,7 +31,7 @@ def _only_chooses_layout(question: sympy.Basic, answer: bool | None) -> bool:
     return answer is not None and (not finds_equal or any(type(x).__name__ == "Max" and 1 in x.args for x in parts))
 
 
-def _compares_sizes(question: sympy.Basic) -> bool:
+def compares_sizes(question: sympy.Basic) -> bool:
     """An inequality with no product of sizes, which would make it one of offsets in memory."""
     if isinstance(question, sympy.Lt) and question.rhs == 2:  # how a test for contiguity skips a dimension
         return False
@@ -84,6 +84,11 @@ class SizeLog:
         self.facts += self._behind_shapes
         self._behind_shapes = []
 
+    @property
+    def leaves_slices_free(self) -> bool:
+        """True if no rule keeps the bounds of some slice inside its tensor."""
+        return not set(self._behind_shapes) <= set(self.facts)
+
     def shortened(self, size: Any) -> Any:
         """An equal size with a shorter expression, or else the size itself."""
         expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
@@ -121,7 +126,7 @@ class SizeLog:
 
         def record(node: Any, *args: Any, **kwargs: Any) -> Any:
             question = compat.original_expression(node)
-            if self._slicing and node.hint is not None and _compares_sizes(question):
+            if self._slicing and node.hint is not None and compares_sizes(question):
                 self._behind_shapes.append(question if node.hint else sympy.Not(question))
             if self._inside_operator and node.pytype is bool and _only_chooses_layout(question, node.hint):
                 return node.hint  # export would first try to prove it, which can take seconds

@@ -13,3 +13,14 @@ class TooMuchArithmetic(NotCapturable):
 
 class Mistraced(NotCapturable):
     """Dynamo's graph behaves otherwise than the Python that it came from, even if PyTorch runs it."""
+
+
+class FallbackError(RuntimeError):
+    """Under `fallback="error"`, a layer would have run in PyTorch."""
+
+    def __init__(self, layer: str, cause: str) -> None:
+        super().__init__(layer, cause)
+
+    def __str__(self) -> str:
+        layer, cause = self.args
+        return f'torch_ext: {layer or "the model"} would run in PyTorch, but fallback is "error": {cause}'

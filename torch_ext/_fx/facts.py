@@ -26,6 +26,7 @@ class Facts:
     expression: Any = None  # of an integer that was traced
     sure_dtype: bool = False
     sure_rank: bool = True
+    sure_sizes: bool = True  # false behind a slice whose bounds may lie outside its tensor in another call
 
     # Where it comes from.
     layer: str = ""  # the module's path in the model
@@ -44,6 +45,8 @@ class Facts:
     varies: bool = False  # it must run in each call, though its arguments may be constants or its result unused
     written: bool = False  # of an `own` node
     fence: bool = False  # it holds its place among the writes, for a reader that may move
+    padded: bool = False  # a list of indices, which ends before its first negative one
+    appends: bool = False  # a concatenation that may share the memory of its first input
     last_write: fx.Node | None = None  # to a constant
 
     # Its precision.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._torch_compat import pytree, storage_address
+from torch_ext._torch_compat import hints_of, pytree, storage_address
 
 Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
@@ -37,16 +37,33 @@ def known_size(size: Any) -> int:
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def _general_size(size: Any) -> int:
+    """What it would have been if each size of 0 or 1 that is free to vary had been 2."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    hints, expression = hints_of(size.node.shape_env), size.node.expr
+    return int(expression.xreplace({symbol: max(2, hints.get(symbol, 2)) for symbol in expression.free_symbols}))
+
+
 def memory_order(tensor: Tensor) -> Order:
     dims = tuple(range(tensor.dim()))
     if tensor.layout != torch.strided:
         return dims
-    strides = {dim: known_size(tensor.stride()[dim]) for dim in dims if known_size(tensor.shape[dim]) > 1}
+    steps = list(map(_general_size, tensor.stride()))
+    strides = {dim: steps[dim] for dim, size in enumerate(tensor.shape) if _general_size(size) > 1}
     for order in (dims, (0, *dims[2:], 1)):  # a dimension of size 1 fits anywhere
-        steps = [strides[dim] for dim in order if dim in strides]
-        if 0 in steps or steps == sorted(steps, reverse=True):
+        found = [strides[dim] for dim in order if dim in strides]
+        if 0 in found or found == sorted(found, reverse=True):
             return order
-    return tuple(sorted(dims, key=lambda dim: (-known_size(tensor.stride()[dim]), dim not in strides)))
+    return tuple(sorted(dims, key=lambda dim: (-steps[dim], dim not in strides)))
+
+
+def lies_in(tensor: Any, order: Order) -> bool:
+    """True if a real tensor's strides agree with this order."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.dim() != len(order):
+        return False
+    strides = [tensor.stride(dim) for dim in order if tensor.size(dim) > 1]
+    return not tensor.numel() or strides == sorted(strides, reverse=True)
 
 
 def storages(value: Any) -> set[int]:

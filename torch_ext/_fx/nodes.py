@@ -191,6 +191,14 @@ def is_fixed(size: Any) -> bool:
     return not getattr(size, "free_symbols", None)
 
 
+def has_sure_sizes(value: Any) -> bool:
+    return not isinstance(value, fx.Node) or facts(value).sure_sizes
+
+
+def has_fixed_size(value: Any, dim: int) -> bool:
+    return has_sure_sizes(value) and is_fixed(sizes(value)[dim])
+
+
 def dtype(node: Any) -> torch.dtype | None:
     return facts(node).dtype if isinstance(node, fx.Node) else None
 
@@ -238,6 +246,7 @@ def add_helper(like: fx.Node, target: Any, /, *args: Any, sizes: Any, of: Any, *
         node,
         **kind,
         sure_rank=has_sure_rank(of),
+        sure_sizes=has_sure_sizes(of) and has_sure_sizes(like),
         multiply_adds=0,
         channels_last=False,
         fused=(),
@@ -261,7 +270,7 @@ def size_of(before: fx.Node, value: Any, dim: int) -> Any:
     if isinstance(value, Tensor):
         return value.size(dim)
     size = add_number(before, aten.sym_size.int, value, dim % len(shape(value)))
-    facts(size).expression = shape(value)[dim]
+    facts(size).expression = shape(value)[dim] if has_sure_sizes(value) else None
     return size
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_ext._fx import nodes
+from torch_ext._fx.facts import facts
 from torch_ext._ir.format import FORMAT_VERSION
 
 CONSTANT_FIELDS = (
@@ -40,7 +41,7 @@ class ProgramWriter:
 
     def add_input(self, value: Any) -> None:
         self.inputs.append(value)
-        self._add("input", [value])
+        self._add("input padded=1" if isinstance(value, fx.Node) and facts(value).padded else "input", [value])
 
     def add_operator(self, kind: str, fields: Mapping[str, Any], results: Sequence[Any], name: str = "") -> None:
         """`results` stand for its results in later lines."""
@@ -48,7 +49,8 @@ class ProgramWriter:
         self._add(self._line(kind, {**named, **fields}), results)
 
     def add_output(self, value: Any, order: Sequence[int] = ()) -> None:
-        self._lines.append(self._line("output", {"inputs": value, "order": list(order)}))
+        appends = [True] if isinstance(value, fx.Node) and facts(value).appends else []
+        self._lines.append(self._line("output", {"inputs": value, "order": list(order), "appends": appends}))
 
     def arguments(self) -> dict[str, Any]:
         if not self.inputs:  # the dispatcher needs one

@@ -172,10 +172,11 @@ def _bounds(split: fx.Node, index: int) -> tuple[Any, Any] | None:
     if nodes.among(pieces):
         return None
     if split.target is aten.split_with_sizes.default:
-        fits = nodes.sizes(source)[dim] == sum(pieces)
+        fits = nodes.has_fixed_size(source, dim) and nodes.sizes(source)[dim] == sum(pieces)
         return (sum(pieces[:index]), sum(pieces[: index + 1])) if fits else None
-    if not nodes.is_fixed(size := nodes.sizes(source)[dim]):
+    if not nodes.has_fixed_size(source, dim):
         return None
+    size = nodes.sizes(source)[dim]
     length = pieces if split.target is aten.split.Tensor else math.ceil(int(size) / pieces)
     return index * length, min(int(size), (index + 1) * length)
 
@@ -189,7 +190,7 @@ def _piece(node: fx.Node) -> fx.Node | None:
     view: Any = None
     if nodes.calls(whole, aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default):
         view = (bounds := _bounds(whole, index)) and (aten.slice.Tensor, source, whole.kwargs["dim"], *bounds)
-    elif nodes.calls(whole, aten.unbind.int) and nodes.is_fixed(nodes.sizes(source)[whole.kwargs["dim"]]):  # type: ignore[index]
+    elif nodes.calls(whole, aten.unbind.int) and nodes.has_fixed_size(source, nodes.arguments(whole)["dim"]):
         view = aten.select.int, source, whole.kwargs["dim"], index
     elif (
         nodes.calls(whole, aten.meshgrid.default, aten.meshgrid.indexing) and whole.kwargs.get("indexing", "ij") == "ij"
@@ -216,7 +217,7 @@ def _stack(node: fx.Node) -> fx.Node:
 
 def _narrow(node: fx.Node) -> fx.Node | None:
     source, dim, start, length = nodes.arguments(node).values()
-    is_inside = not nodes.among([start, length]) and start >= 0 and nodes.is_fixed(nodes.sizes(source)[dim])
+    is_inside = not nodes.among([start, length]) and start >= 0 and nodes.has_fixed_size(source, dim)
     return (
         nodes.add(node, aten.slice.Tensor, source, dim, start, start + length)
         if is_inside and nodes.has_sure_rank(node)
@@ -231,7 +232,9 @@ def without_empty_parts(node: fx.Node) -> fx.Node | None:
     kept = [
         each
         for each in sources
-        if nodes.sizes(each) != (0,) or (each.dtype if isinstance(each, Tensor) else nodes.dtype(each)) != dtype
+        if nodes.sizes(each) != (0,)
+        or not nodes.has_sure_sizes(each)
+        or (each.dtype if isinstance(each, Tensor) else nodes.dtype(each)) != dtype
     ]
     is_same = kept and all(nodes.dtype(each) == dtype for each in kept)
     return (

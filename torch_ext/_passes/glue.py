@@ -25,7 +25,7 @@ SIZE_ONLY = "it depends only on sizes, and eager calls keep it"
 LAST_BIT = "it rounds to whole numbers, where the last bit of what it reads could decide"
 
 
-def _lowerable(graph: fx.Graph) -> set[fx.Node]:
+def lowerable(graph: fx.Graph) -> set[fx.Node]:
     """Found by trying the rules on a copy."""
     pairs = list(zip(graph.nodes, nodes.copy_of(graph).nodes, strict=True))
     for node, twin in pairs:
@@ -58,7 +58,7 @@ def _rounds(node: fx.Node) -> bool:
 
 
 def _chosen(graph: fx.Graph) -> set[fx.Node]:
-    chosen = _lowerable(graph)
+    chosen = lowerable(graph)
     layers = {node for node in graph.nodes if engine.kind(node)}
     after_layers = _downstream(graph, nodes.is_ours, lambda node: node.all_input_nodes)
     after_inputs = _downstream(

@@ -9,10 +9,21 @@ from torch_ext._fx import nodes
 from torch_ext._fx.facts import facts
 from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
 from torch_ext._lowering.experts import lower_experts
-from torch_ext._passes import epilogues, expressions, fake_quantization, fuse, gathers, simplify, sink_views, templates
+from torch_ext._passes import (
+    epilogues,
+    expressions,
+    fake_quantization,
+    fuse,
+    gathers,
+    simplify,
+    sink_views,
+    templates,
+    unread_tokens,
+)
 from torch_ext._passes.constants import fold_constants
 from torch_ext._passes.glue import lower_glue
 from torch_ext._passes.isolate import isolate, keep_layouts_that_decide_values
+from torch_ext._passes.padded_tokens import skip_padded_tokens
 from torch_ext._passes.precision import mark_int16
 from torch_ext._passes.rotated_int8 import round_weights
 from torch_ext._passes.sizes import compute_sizes_from_inputs
@@ -55,6 +66,8 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
     "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
     "round weights": round_weights,
+    "skip unread tokens": _by_rules(unread_tokens.RULES),
+    "skip padded tokens": skip_padded_tokens,
     "gather windows": _by_rules(gathers.RULES),
     # What lies between them.
     "lower glue": lower_glue,

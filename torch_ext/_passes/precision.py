@@ -13,6 +13,7 @@ from torch_ext._ir import engine
 aten = torch.ops.aten
 PRECISIONS = ("float32", "int16", "int8")
 ROUNDABLE = ("conv", "linear", "transposed_conv", "attention")
+MOST_PACKED_BYTES = 48 << 20  # of a graph's linear layers, beside the model's own
 
 
 class Quantizer(Protocol):
@@ -41,3 +42,11 @@ def may_round_an_offset(node: fx.Node) -> bool:
     """True for a layer between the caller's tensor and a norm, which would leave only the error of an offset there."""
     is_normalized = any(nodes.packet(user) in (aten.group_norm, aten.instance_norm) for user in node.users)
     return is_normalized and engine.kind(node) is not None and getattr(engine.source(node), "op", "") == "placeholder"
+
+
+def leave_large_models_unpacked(graph: fx.Graph) -> None:
+    """For a graph that runs beside the model's own weights, whose memory a packed copy would double."""
+    layers = [node for node in graph.nodes if engine.kind(node) == "linear"]
+    if sum(nodes.arguments(node)["weight"].nbytes for node in layers) > MOST_PACKED_BYTES:
+        for node in layers:
+            nodes.update(node, unpacked=True)

@@ -40,6 +40,7 @@ def compute_sizes_from_inputs(graph: fx.Graph) -> None:
             nodes.is_size_query(node)
             and facts(node).expression is not None
             and nodes.first_input(node).op != "placeholder"
+            and nodes.has_sure_sizes(nodes.first_input(node))
         ):
             try:
                 nodes.replace(node, computed(facts(node).expression, node))

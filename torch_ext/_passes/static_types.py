@@ -64,7 +64,7 @@ def _squeezes_a_free_size(node: fx.Node) -> bool:
     sizes = nodes.shape(nodes.first_input(node)) if nodes.packet(node) is aten.squeeze else ()
     chosen = node.kwargs.get("dim", list(range(len(sizes))))
     return bool(sizes) and any(
-        not nodes.is_fixed(sizes[dim])  # type: ignore[index]
+        not nodes.has_fixed_size(nodes.first_input(node), dim)  # type: ignore[arg-type]
         for dim in (chosen if isinstance(chosen, list | tuple) else [chosen])
     )
 

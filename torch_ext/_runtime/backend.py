@@ -8,6 +8,7 @@ from torch import fx
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend.dynamo import trace
 from torch_ext._frontend.dynamo_frame import TracedFrame
+from torch_ext._frontend.free_sizes import FreeSizes
 from torch_ext._fx.errors import Mistraced, NotCapturable
 from torch_ext._passes.precision import check_precision
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight, warn_of
@@ -23,8 +24,8 @@ def compile_graph(module: fx.GraphModule, examples: list[Any], options: Any = No
     frame = TracedFrame()
     try:
         frame.check_errors_are_not_caught(module.graph)
-        traced = trace(module, examples, frame)
-        fast = with_gradient(CompiledGraph(module, traced, lambda: precision), module, traced)
+        traced = trace(module, examples, frame, FreeSizes(frees=False))
+        fast = with_gradient(CompiledGraph(traced, lambda: precision), traced)
     except NotCapturable as error:
         warn_of(error)
         if isinstance(error, Mistraced):

@@ -1,34 +1,27 @@
-"""The graphs that Dynamo has made of one module that is optimized in place."""
+"""The captures of one module that is optimized in place."""
 
+import contextlib
+import dataclasses
 import itertools
-import types
-from collections.abc import Callable
+import pickle
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
 
-from torch_ext import _torch_compat as compat
-from torch_ext._frontend.dynamo import arithmetic_bounded, described, recurrences_kept_whole, trace
-from torch_ext._frontend.dynamo_frame import TracedFrame
-from torch_ext._frontend.process import generators_not_rewound, quietly
-from torch_ext._fx.errors import TooMuchArithmetic
-from torch_ext._runtime import report
+from torch_ext._frontend.descriptions import Indescribable
+from torch_ext._frontend.dynamo_capture import Capture, capture, without_collections
+from torch_ext._frontend.guard_code import Guards, observations
+from torch_ext._fx.errors import NotCapturable, TooMuchArithmetic
+from torch_ext._library import native
+from torch_ext._runtime import disk_cache, report, stored_capture
 from torch_ext._runtime.compile_statistics import CompileStatistics, GraphRecord
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
-from torch_ext._runtime.gradient import why_not_repeatable, with_gradient
+from torch_ext._runtime.gradient import with_gradient
+from torch_ext._runtime.renaming import renamed
 
-DYNAMO_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "allow_rnn": True,
-    "capture_scalar_outputs": True,
-    "invalidate_compile_context_weakrefs": True,  # they would stop `swap_tensors`
-    "record_runtime_overhead": False,
-    "specialize_float": True,
-    "suppress_errors": False,
-    "recompile_limit": 64,  # we stop earlier
-}
 MISSED = object()
+MOST_KEPT = 64  # of one module
 _serials = itertools.count()
 
 
@@ -36,101 +29,123 @@ class GraphRaised(Exception):
     """An operator raised before the graph had had any effect. The model's Python may have a handler for that."""
 
 
-def _entry(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Its real code runs only where no graph of Dynamo's fits the call. Any `__call__` of the module's has run."""
-    return module._call_impl(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
+class _Ready:
+    """A capture, bound to this process's objects."""
+
+    def __init__(self, found: Capture, guards: Guards, name: str, statistics: CompileStatistics, origin: str) -> None:
+        self.found, self.guards = dataclasses.replace(found, steps=[], codes=set()), guards
+        self.graph = CompiledGraph(found.traced, statistics.precision_now, name)
+        function = found.function(_runner(self.graph, found, name, statistics, origin))
+        self.function = partial(_appending, function) if found.traced.caches else function
 
 
-def _fresh_entry() -> Any:
-    """Dynamo keeps graphs with the code and its globals, and what it has learnt of sizes under the code's name."""
-    code = _entry.__code__.replace(co_name=f"entry_{next(_serials)}")
-    return types.FunctionType(code, dict(globals()))
+def _appending(function: Any, *call: Any) -> Any:
+    """The bytecode puts the longer tensors in the place of the old ones, which then die unless someone holds them."""
+    native.start_appending()
+    try:
+        return function(*call)
+    finally:
+        native.finish_appending()
+
+
+def _runner(graph: CompiledGraph, found: Capture, name: str, statistics: CompileStatistics, origin: str) -> Any:
+    traced, fast = found.traced, with_gradient(graph, found.traced)
+    records: list[GraphRecord] = []
+
+    def run(*values: Any) -> Any:
+        if not records:
+            with without_collections():
+                finished, rounds = graph.build(values)[1], statistics.precision != "float32"
+            lines = report.describe(name, finished, traced.accepts, rounds)
+            records.append(GraphRecord([lines[0], f"  {origin}", *lines[1:]], report.work_of(finished, "")))
+            statistics.add_graph(name, records[0], graph)
+        statistics.note_call(records[0])
+        try:
+            return fast(*values)
+        except (RuntimeError, IndexError) as error:
+            if traced.is_repeatable and not isinstance(error, torch.OutOfMemoryError):
+                raise GraphRaised from error
+            raise
+
+    return run
 
 
 class Captures:
-    """Dynamo holds on to its backends for good, so `close` must let go of everything."""
-
     def __init__(self, name: str, statistics: CompileStatistics) -> None:
-        self.count = 0
         self._name, self._statistics = name, statistics
-        self._entries = [_fresh_entry()]  # the last one is in use
-        self._graphs: list[CompiledGraph] = []
-        self._dynamic: bool | None = None  # None frees the sizes that have been seen to vary
+        self._ready: list[_Ready] = []  # the latest to fit comes first
+        self._entry_name = f"entry_{next(_serials)}"
+        self._frees_sizes = True
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """MISSED if no graph fits the call."""
-        before = compat.set_eval_frame(False)  # runs a graph whose guards hold, and makes none
+    def run(self, call: dict[str, Any]) -> Any:
+        """MISSED if no capture fits the call."""
+        ready = self._ready
+        for each in ready:
+            if each.guards.check(call) is None:
+                if each is not ready[0]:  # other threads may be reading the list
+                    self._ready = [each, *(other for other in self._ready if other is not each)]
+                try:
+                    return each.function(*call.values())
+                except OtherKindOfWeight:  # before the graph has had any effect
+                    self.release()
+                    self._ready = []
+                    break
+        return MISSED
+
+    def why_none_fits(self, call: dict[str, Any]) -> str | None:
+        """By the capture that the call follows furthest."""
+        failures = [(each.guards.check(call) or 0, each.guards) for each in self._ready]
+        index, guards = max(failures, key=lambda failure: failure[0], default=(0, None))
+        return guards and guards.subject(index)
+
+    def add_renamed(self, call: dict[str, Any], in_pytorch: Any) -> bool:
+        """False unless the call differs from an earlier one only in the name by which it picks some submodules."""
+        for each in self._ready:
+            if made := renamed(each.found, each.guards, call, in_pytorch):
+                origin = f"Reused from an earlier graph, whose guard on {self.why_none_fits(call)} failed."
+                self._ready = [_Ready(*made, self._name, self._statistics, origin), *self._ready[: MOST_KEPT - 1]]
+                return True
+        return False
+
+    def add(self, call: dict[str, Any]) -> None:
+        """One that fits this call, from the disk cache or from Dynamo. Call it in our turn."""
+        cause, key = self.why_none_fits(call), stored_capture.key_of(call["module"])
+        with without_collections():
+            origin = "Loaded from the disk cache"
+            if (found := _load(key, call)) is None:
+                origin, found = "Captured", self._capture(key, call)
+            guards = Guards(found[0].steps, found[1], found[0].global_names)
+        if (failure := guards.check(call)) is not None:
+            raise NotCapturable(f"{guards.subject(failure)} changes each time that it is read")
+        origin += f", because earlier graphs failed their guard on {cause}." if cause else " at the first call."
+        self._ready = [_Ready(found[0], guards, self._name, self._statistics, origin), *self._ready]
+
+    def _capture(self, key: str, call: dict[str, Any]) -> tuple[Capture, list[Any]]:
         try:
-            return self._entries[-1](module, args, kwargs)
-        except OtherKindOfWeight:  # before the graph has had any effect
-            self.release()
-            self._entries.append(_fresh_entry())
-            return MISSED
-        finally:
-            compat.set_eval_frame(before)
+            found = capture(call, self._entry_name, self._frees_sizes)
+        except TooMuchArithmetic:
+            self._frees_sizes = False
+            found = capture(call, self._entry_name, self._frees_sizes)
+        observed = list(observations(found.steps, call, found.global_names))
+        if found.is_portable and disk_cache.is_on():
+            with contextlib.suppress(Indescribable, pickle.PicklingError, AttributeError, TypeError):
+                disk_cache.write(key, *stored_capture.stored(found, observed))
+        return found, observed
 
-    def capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Call it in our turn."""
-        # A gradient depends on `requires_grad`, which Dynamo would not check while a module keeps its parameters.
-        settings = DYNAMO_SETTINGS | {"skip_tensor_guards_with_matching_dict_tags": not torch.is_grad_enabled()}
-        config, entry = compat.dynamo_config, self._entries[-1]
-        self.count += 1
-        with (
-            quietly(),
-            generators_not_rewound(),
-            recurrences_kept_whole(),
-            config.patch({name: value for name, value in settings.items() if hasattr(config, name)}),
-            compat.error_on_graph_break(True),
-        ):
-            try:
-                with arithmetic_bounded():
-                    return torch.compile(entry, backend=self._compile, dynamic=self._dynamic)(module, args, kwargs)
-            except TooMuchArithmetic:
-                self._dynamic = False
-                return torch.compile(entry, backend=self._compile, dynamic=False)(module, args, kwargs)
-
-    def _compile(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        frame = TracedFrame()
-        traced = trace(graph, examples, frame, self._name, arguments=("args", "kwargs"))
-        is_repeatable = not (frame.draws_in_python or why_not_repeatable(traced.graph))
-        if not is_repeatable:
-            frame.check_errors_are_not_caught(graph.graph)
-        compiled = CompiledGraph(graph, traced, self._statistics.precision_now)
-        fast = with_gradient(compiled, graph, traced)
-        finished, rounds = compiled.build(examples)[1], self._statistics.precision != "float32"
-        record = GraphRecord(report.describe(self._name, finished, described(graph), rounds), report.work_of(finished))
-        self._graphs.append(compiled)
-        self._statistics.add_graph(record, compiled)
-
-        implied = ["_hooks_with_kwargs"]
-        if not torch.is_grad_enabled():
-            implied += ["_backward_hooks", "_backward_pre_hooks"]
-            # Each call takes the weights' fingerprint anyway, and at a third of the cost.
-            placeholders = graph.graph.find_nodes(op="placeholder")
-            fixed = set(traced.weights) - set(traced.buffers)
-            frame.guard_types_alone({placeholders[index].meta["grapharg"].source for index in fixed})
-        frame.drop_guards(lambda guard: guard.name.endswith(tuple(implied)))
-        frame.drop_guards_of_unread_tables()
-
-        def run(*values: Any) -> Any:
-            record.calls += 1
-            try:
-                return fast(*values)
-            except (RuntimeError, IndexError) as error:
-                if is_repeatable and not isinstance(error, torch.OutOfMemoryError):
-                    raise GraphRaised from error
-                raise
-
-        return run
+    def drop_latest(self) -> None:
+        self._ready = self._ready[1:]
 
     def release(self) -> None:
         """Frees the folded and packed weights. Other threads may still be running a graph."""
-        for graph in self._graphs:
-            graph.release()
+        for each in self._ready:
+            each.graph.release()
 
-    def close(self) -> None:
-        self.release()
-        for entry in self._entries:
-            compat.reset_code(entry.__code__)
-            entry.__globals__.clear()
-        vars(self).clear()
+
+def _load(key: str, call: dict[str, Any]) -> tuple[Capture, list[Any]] | None:
+    for name in disk_cache.names(key):
+        # An entry that does not fit may name what no longer exists.
+        with contextlib.suppress(Exception):
+            if (data := disk_cache.read(name)) and (found := stored_capture.loaded(data, call)):
+                disk_cache.note_use(name)
+                return found
+    return None

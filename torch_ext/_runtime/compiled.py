@@ -17,11 +17,14 @@ from torch import Tensor, fx
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend.dynamo import Traced
 from torch_ext._frontend.process import for_inference
+from torch_ext._fx import nodes
 from torch_ext._fx.errors import NotCapturable
+from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import storages
 from torch_ext._library import native
+from torch_ext._passes.appends import mark_appends
 from torch_ext._passes.pipeline import FOLDING, finished, run_passes
-from torch_ext._passes.precision import Precision
+from torch_ext._passes.precision import Precision, leave_large_models_unpacked
 from torch_ext._runtime.buffers import with_buffers
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.memo import Memo
@@ -62,8 +65,9 @@ class _Build:
 class CompiledGraph:
     """Modules of one class may share a graph, each with its own parameters. Results carry no gradient."""
 
-    def __init__(self, module: fx.GraphModule, traced: Traced, precision: Callable[[], Precision]) -> None:
-        self._module, self._traced, self._precision = module, traced, precision
+    def __init__(self, traced: Traced, precision: Callable[[], Precision], path: str | None = None) -> None:
+        """`path` is that of a module in a model that is optimized in place."""
+        self._traced, self._precision, self._path = traced, precision, path
         self.weights = traced.weights  # the arguments that are taken for constants
         self._kinds: dict[int, Any] = {}
         self._builds: dict[int, _Build] = {}  # by the fingerprint of the weights
@@ -84,7 +88,7 @@ class CompiledGraph:
             graph, function = (
                 (finished(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
             )
-            function, constants = (function, []) if function else eager_function(graph, precision != "float32")
+            function, constants = (function, []) if function else self._function_of(graph, precision != "float32")
             own, views = _separated(constants, weights)
         inputs = [index for index in range(len(values)) if index not in weights]
         build = _Build(function, inputs, own, views, storages(list(weights.values())))
@@ -97,6 +101,17 @@ class CompiledGraph:
             builds.pop(old, None)
         builds[key] = build
         return build, graph
+
+    def _function_of(self, finished: fx.Graph, rounds: bool) -> tuple[Callable[..., Any], list[Tensor]]:
+        if not rounds:
+            leave_large_models_unpacked(finished)
+        if self._path is not None:
+            inputs = self._traced.graph.find_nodes(op="placeholder")
+            caches = {inputs[index].name for index in self._traced.caches}
+            mark_appends(finished, [node for node in finished.find_nodes(op="placeholder") if node.name in caches])
+            for node in finished.nodes:
+                facts(node).layer = nodes.layer_path(self._path, node)
+        return eager_function(finished, rounds)
 
     def release(self) -> None:
         """Frees all that was made of the weights. A later call makes it again."""
@@ -127,7 +142,7 @@ class CompiledGraph:
         was_enabled, final = torch.is_grad_enabled(), self._traced.final_grad_mode
         compat.set_grad_enabled(False)
         try:
-            return self._module(*values) if build is None else build(values)
+            return self._traced.in_pytorch(*values) if build is None else build(values)
         finally:
             compat.set_grad_enabled(was_enabled if final is None else final)
 

@@ -1,5 +1,6 @@
 """Finds the largest submodules of a model that can run as graphs, and puts the model together around them."""
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -19,7 +20,7 @@ from torch_ext._frontend.interface import Interface, with_slots
 from torch_ext._frontend.observe import agree, check_repeatable, cloned, observe, run_example
 from torch_ext._frontend.probes import probe
 from torch_ext._frontend.progress import showing_progress
-from torch_ext._frontend.seeding import evaluate_seeded
+from torch_ext._frontend.seeding import evaluate_seeded, seeded
 from torch_ext._frontend.size_caches import without_size_caches
 from torch_ext._frontend.state import Snapshot
 from torch_ext._fx import aliases, nodes
@@ -30,7 +31,7 @@ from torch_ext._passes.isolate import WRITTEN, own
 from torch_ext._passes.pipeline import FOLDING, finished, run_passes
 from torch_ext._passes.precision import Precision
 from torch_ext._passes.widen import NARROW
-from torch_ext._runtime import report
+from torch_ext._runtime import python_work, report
 from torch_ext._runtime.checks import checks_of
 from torch_ext._runtime.optimized import OptimizedModule, StructuredModule, graph_module
 from torch_ext._runtime.original import Original
@@ -154,6 +155,8 @@ class ModelCopy:
     notes: list[str] = field(default_factory=list)
     eager_layers: report.Work = field(default_factory=report.Work)  # those that are in no graph
     precision: Precision = "float32"  # of the original too, where that is kept
+    fallback: str = "warn"
+    example: Any = None  # its arguments
 
     def set_precision(self, precision: str) -> None:
         self.precision = precision
@@ -167,9 +170,28 @@ class ModelCopy:
         lines, work = list(self.notes), copy.deepcopy(self.eager_layers)
         for name, each in self.graphs.items():
             lines += report.describe(name, each.finished, each.capture.accepts, self.precision != "float32", name)
-            work.add(report.work_of(each.finished))
+            work.add(report.work_of(each.finished, name))
+        if self.example is not None and "" not in modules:
+            work.add(self._work_around_graphs(modules))
+        if self.fallback == "error":
+            work.refuse_layers()
+            for module in result.modules():
+                vars(module)["_refuses_fallbacks"] = True
         vars(result).update(report="\n".join(lines), _report_headline=work.headline())
         return result
+
+    def _work_around_graphs(self, graphs: dict[str, Module]) -> report.Work:
+        """In a call of a copy, with PyTorch's log turned off inside the submodules that are graphs."""
+        model, (args, kwargs) = independent_copy(self.model), cloned(self.example)
+        for name in graphs:
+            module = model.get_submodule(name)
+            vars(module)["forward"] = python_work.logging(False)(module.forward)
+        for table, key in [each for module in model.modules() for each in user_hooks(module)]:
+            del table[key]  # they would record the run
+        with contextlib.suppress(Exception), seeded(), python_work.logging(True):  # the model may need its hooks
+            model(*args, **kwargs)
+        cause = self.notes[0].partition("stays in Python: ")[2].removesuffix(".") if self.notes else "it is no graph"
+        return python_work.logged_work("", cause)
 
     def _as_one_graph(self, graph: Module, plain: bool) -> Module:
         whole = self.graphs[""].capture
@@ -181,7 +203,7 @@ class ModelCopy:
         if has_options or needs_original:
             vars(result)["_interface"] = interface
         if needs_original:
-            original = Original(whole.model, list(result.buffers()), self.precision, whole.trace)
+            original = Original(whole.model, list(result.buffers()), self.precision, whole.trace, self.fallback)
             for module in result.modules():
                 vars(module)["_original"] = original
         return result
@@ -234,7 +256,9 @@ def copy_with_graphs(
 ) -> ModelCopy:
     """`only` holds the paths of the modules that may become graphs, if not all may."""
     with showing_progress(type(model).__name__):
-        return _copy_with_graphs(ModelCopy(independent_copy(model), keeps_original), model, args, kwargs, only)
+        return _copy_with_graphs(
+            ModelCopy(independent_copy(model), keeps_original, example=(args, kwargs)), model, args, kwargs, only
+        )
 
 
 def _copy_with_graphs(
@@ -265,7 +289,8 @@ def _copy_with_graphs(
             compiled = compile_whole(name, module, call)
         except NotCapturable as error:
             result.notes.append(f"{name or 'The model'} stays in Python: {error}.")
-            result.eager_layers.add_layer(module, str(error), seen.multiply_adds.get(name, 0))
+            count = seen.multiply_adds.get(name, 0)
+            result.eager_layers.add_left(name, type(module).__name__, str(error), count, 0)
             return False
         if not name or any(map(nodes.is_ours, compiled.finished.nodes)):
             result.graphs[name] = compiled

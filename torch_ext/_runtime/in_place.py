@@ -10,7 +10,9 @@ import gc
 import sys
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,23 +20,27 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from torch_ext import _torch_compat as compat
-from torch_ext._frontend import multiply_adds
-from torch_ext._frontend.copying import ACCELERATOR, SLOT, is_lazy, user_hooks
+from torch_ext._frontend.copying import ACCELERATOR, SLOT, is_lazy
 from torch_ext._frontend.process import is_traced, our_turn
 from torch_ext._frontend.progress import showing_progress
-from torch_ext._fx.errors import NotCapturable, first_line
+from torch_ext._fx.errors import FallbackError, NotCapturable, first_line
 from torch_ext._fx.layouts import tensors_in
+from torch_ext._library import native
 from torch_ext._passes.precision import Precision
+from torch_ext._runtime import hooks, python_work
 from torch_ext._runtime.captures import MISSED, Captures, GraphRaised
 from torch_ext._runtime.compile_statistics import CompileStatistics
 
-MOST_CAPTURES = 12  # of one module. Sizes that vary, a batch of one and a cache that fills each take one or two
+MOST_CAPTURES = 12  # of one module, and as many again while its submodules have hooks
 TRAINING = "it is in training mode"
+RAISED = "an operator raised, and the call ran again in PyTorch"
 LAZY = "its first call makes its parameters"
 
 
 class _ThisThread(threading.local):
     runs_eagerly = False
+    is_in_python = False  # inside a module whose own Python runs
+    logs = False  # the operators that it runs
 
 
 _this_thread = _ThisThread()
@@ -50,10 +56,21 @@ def in_pytorch() -> Iterator[None]:
         _this_thread.runs_eagerly = False
 
 
+def _call_in_pytorch(module: nn.Module, args: Any, kwargs: Any, with_hooks: bool) -> Any:
+    with in_pytorch():
+        return (module._call_impl if with_hooks else module.forward)(*args, **kwargs)
+
+
 def _outline(value: Any) -> Any:
     if isinstance(value, Tensor):
         return type(value), value.dtype, value.dim(), value.device, value.layout, value.is_nested
     return value if type(value) in (bool, str) else type(value)
+
+
+def _outline_of(call: dict[str, Any]) -> Any:
+    args, kwargs = call["args"], call["kwargs"]
+    given = *map(_outline, args), *kwargs, *map(_outline, kwargs.values())
+    return torch.is_grad_enabled(), *hooks.below(call["module"]), *given
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -73,7 +90,6 @@ def _obstacle_in_process() -> str | None:
 
 
 def _obstacle_in(root: nn.Module) -> str | None:
-    """Dynamo could trace a hook, but one that keeps a list would need a new graph for each call."""
     for name, module in root.named_modules():
         subject = repr(name) if name else "it"
         if is_lazy(module):
@@ -81,7 +97,7 @@ def _obstacle_in(root: nn.Module) -> str | None:
         holds_state = (module._parameters or module._buffers) and not isinstance(module, ParametrizationList)
         if module.training and (not name or holds_state or not module._modules):
             return f"{subject} is in training mode"
-        if user_hooks(module) or module._backward_hooks or module._backward_pre_hooks:
+        if module._backward_hooks or module._backward_pre_hooks:
             return f"{subject} has hooks"
     return None
 
@@ -96,8 +112,8 @@ class Accelerator:
         self.module: Any = weakref.ref(module)
         self.name, self.statistics = name, statistics
         self.captures = Captures(name, statistics)
+        self._attempts = Counter[bool]()  # to capture, by whether there were hooks below
         self._refused: dict[Any, str] = {}  # the outlines of calls that could not be captured, and why
-        weakref.finalize(self, self.captures.close).atexit = False
 
     def __reduce__(self) -> Any:
         module = self.module()
@@ -114,89 +130,129 @@ class Accelerator:
         if is_traced() or _this_thread.runs_eagerly:
             return module._call_impl(*args, **kwargs)
         if cause := TRAINING if module.training else _obstacle_in_process():
-            return self._in_python(cause, args, kwargs)
+            return self._in_python(cause, module._call_impl, args, kwargs)
         if not self.name:
             self.statistics.follow_weights()
-        try:
-            result = self.captures.run(module, args, kwargs) if self.captures.count else MISSED
-            return self._without_a_graph(module, args, kwargs) if result is MISSED else result
-        except GraphRaised:
-            pass
-        return self._eagerly(module, args, kwargs)
+        if (module._forward_hooks or module._forward_pre_hooks) and hooks.can_run_apart(module):
+            return hooks.around(partial(self._run, module, False), module)(*args, **kwargs)
+        return self._run(module, True, *args, **kwargs)
 
-    def _without_a_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        outline = (torch.is_grad_enabled(), *map(_outline, args), *kwargs, *map(_outline, kwargs.values()))
-        if cause := self._refused.get(outline) or _obstacle_in(module) or self._exhausted():
-            return self._in_python(cause, args, kwargs)
-        with our_turn():
-            # Another thread may have made the graph while this one waited.
-            if (result := self.captures.run(module, args, kwargs)) is not MISSED:
-                return result
-            if not (cause := self._refused.get(outline) or self._exhausted()):
-                result, cause = self._capture_and_run(module, args, kwargs)
-                if result is not MISSED:
-                    return result
-                self._refused[outline] = cause
+    def _run(self, module: nn.Module, with_hooks: bool, /, *args: Any, **kwargs: Any) -> Any:
+        call = {"module": module, "args": args, "kwargs": kwargs, "with_hooks": with_hooks}
+        logs = _this_thread.logs and native.set_logging(False)
         try:
-            return self._in_python(cause, args, kwargs)
+            if (result := self.captures.run(call)) is MISSED:
+                result, cause = self._without_a_graph(call)
+        except GraphRaised:
+            result, cause = MISSED, RAISED
+        finally:
+            if logs:
+                native.set_logging(True)
+        if result is not MISSED:
+            return result
+        if cause == RAISED:  # it raises, or handles the error, just as the model does
+            result = _call_in_pytorch(**call)
+            self._fall_back(cause, warns=False)
+            return result
+        try:
+            return self._in_python(cause, module._call_impl if with_hooks else module.forward, args, kwargs)
+        except FallbackError:
+            raise
         except BaseException:  # the call itself is at fault
-            self._refused.pop(outline, None)
+            self._refused.pop(_outline_of(call), None)
             raise
 
-    def _exhausted(self) -> str | None:
-        if self.captures.count < MOST_CAPTURES:
+    def _without_a_graph(self, call: dict[str, Any]) -> tuple[Any, str]:
+        """The result, or else MISSED and why."""
+        outline = _outline_of(call)
+        if cause := self._refused.get(outline) or _obstacle_in(call["module"]) or self._exhausted(call):
+            return MISSED, cause
+        with our_turn():
+            # Another thread may have made the graph while this one waited.
+            if (result := self.captures.run(call)) is not MISSED:
+                return result, ""
+            if self.captures.add_renamed(call, _call_in_pytorch):
+                return self.captures.run(call), "its graph does not fit it"
+            if not (cause := self._refused.get(outline) or self._exhausted(call)):
+                result, cause = self._capture_and_run(call)
+                if result is MISSED:
+                    self._refused[outline] = cause
+        return result, cause
+
+    def _exhausted(self, call: dict[str, Any]) -> str | None:
+        if self._attempts[bool(hooks.below(call["module"]))] < MOST_CAPTURES:
             return None
+        guard = self.captures.why_none_fits(call)
         cause = f"it has been captured {MOST_CAPTURES} times, and no graph fits this call"
-        self.statistics.warn_once(cause, f"{self.name or 'the model'} runs in Python")
+        self.statistics.note_fallback(f"{cause} (a guard on {guard} fails)" if guard else cause)
+        if self.statistics.fallback == "warn":
+            self.statistics.warn_once(cause, f"{self.name or 'the model'} runs in Python")
         return cause
 
-    def _capture_and_run(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, str]:
-        """The result, or else MISSED and why."""
-        known = len(self.statistics.graphs)
+    def _capture_and_run(self, call: dict[str, Any]) -> tuple[Any, str]:
+        module = call["module"]
         for name, child in module.named_modules():
             if _is_borrowed(child):
                 attach(child, f"{self.name}.{name}".strip("."), self.statistics)
+        cause, hooked = "", hooks.below(module)
         try:
             with showing_progress(self.name or type(module).__name__):
-                result, cause = self.captures.capture_and_run(module, args, kwargs), "Dynamo skips it"
-        except compat.TorchDynamoException as error:
-            result, cause = MISSED, _cause_of(error)
+                self.captures.add(call)
+        except (compat.TorchDynamoException, NotCapturable) as error:
+            cause = f"{hooked[0][0]!r} has hooks, and {_cause_of(error)}" if hooked else _cause_of(error)
+        self._attempts[bool(hooked)] += 1
         # Dynamo's garbage holds the inputs, and after a failure the caller's frames. A tensor with a history among
         # those would stop `swap_tensors` on a weight.
-        has_history = any(each.grad_fn is not None for each in tensors_in((args, kwargs)))
-        if has_history or (result is MISSED and torch.is_grad_enabled()):
+        has_history = any(each.grad_fn is not None for each in tensors_in((call["args"], call["kwargs"])))
+        if has_history or (cause and torch.is_grad_enabled()):
             gc.collect()
-        for graph in self.statistics.graphs[known:]:
-            if graph.work.theirs and not graph.work.ours:
-                (_, cause), _ = graph.work.costs.most_common(1)[0]
-                self._fall_back(cause)
-        return result, cause
+        try:
+            return (MISSED, cause) if cause else (self.captures.run(call), "its graph does not fit it")
+        except NotCapturable as error:  # by a pass
+            self.captures.drop_latest()
+            return MISSED, str(error)
 
-    def _fall_back(self, cause: str) -> None:
-        self.statistics.fallbacks[cause] += 1
-        if cause not in (TRAINING, LAZY):
+    def _fall_back(self, cause: str, warns: bool = True) -> None:
+        if self.statistics.fallback == "error" and cause != LAZY:
+            raise FallbackError(self.name, cause)
+        self.statistics.note_fallback(cause)
+        if warns and cause not in (TRAINING, LAZY):
             self.statistics.warn_once(cause, f"{self.name or 'the model'} runs in PyTorch")
 
-    def _eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """It raises, or handles the error, just as the model does."""
-        self.statistics.fallbacks["an operator raised, and the call ran again in PyTorch"] += 1
-        with in_pytorch():
-            return module._call_impl(*args, **kwargs)
-
-    def _in_python(self, cause: str, args: Any, kwargs: Any) -> Any:
-        module = self.module()
+    def _in_python(self, cause: str, function: Any, args: Any, kwargs: Any) -> Any:
+        module, statistics = self.module(), self.statistics
         for key, child in list(module._modules.items()):
             if child is not None and ACCELERATOR not in vars(child):  # it may have replaced another
-                adopt(child, f"{self.name}.{key}".lstrip("."), self.statistics)
-        result = module._call_impl(*args, **kwargs)
-        if count := multiply_adds.of_layer(module, args, result):
-            self.statistics.eager_layers.add_layer(module, cause, count)
-            self._fall_back(cause)
-        elif not self.name and not any(ACCELERATOR in vars(child) for child in module.children()):
-            self._fall_back(cause)
-        elif cause != LAZY:
-            self.statistics.in_python[self.name] = cause
+                adopt(child, f"{self.name}.{key}".lstrip("."), statistics)
+        holds_layers = any(child is not None and ACCELERATOR in vars(child) for child in module._modules.values())
+        is_layer = isinstance(module, nn.Linear | compat.ConvNd) or not holds_layers
+        with self._counting(cause):
+            result = function(*args, **kwargs)
+            if is_layer:
+                self._fall_back(cause)
+            elif cause != LAZY:
+                statistics.in_python[self.name] = cause
         return result
+
+    @contextlib.contextmanager
+    def _counting(self, cause: str) -> Iterator[None]:
+        """The log takes time, so only calls 1, 2, 4, 8 and so on keep one. Each stands for those since the last."""
+        if _this_thread.is_in_python:
+            yield
+            return
+        statistics = self.statistics
+        calls = statistics.python_calls = statistics.python_calls + 1
+        is_strict = statistics.fallback == "error" and cause != LAZY
+        _this_thread.is_in_python, _this_thread.logs = True, is_strict or calls.bit_count() == 1
+        try:
+            with python_work.logging(_this_thread.logs):
+                yield
+        finally:
+            _this_thread.is_in_python = _this_thread.logs = False
+            work = python_work.logged_work(self.name, cause)
+        statistics.python_work.add(work, 1 if is_strict else max(1, calls // 2))
+        if is_strict:
+            work.refuse_layers()
 
 
 def attach(module: nn.Module, name: str, statistics: CompileStatistics) -> Accelerator:
@@ -231,12 +287,14 @@ def adopt(module: nn.Module, name: str, statistics: CompileStatistics) -> bool:
     return holds_layers
 
 
-def accelerate(model: nn.Module, precision: Precision) -> None:
+def accelerate(model: nn.Module, precision: Precision, fallback: str = "warn") -> None:
     if _is_compiled_by_user(model):
         raise ValueError("optimize: the model has been compiled already. Use one of compile() and inplace=True.")
     own = _own_accelerator(model)
     if own is None or own.name or not isinstance(precision, str) or own.statistics.precision != precision:
-        adopt(model, "", CompileStatistics(precision))
+        adopt(model, "", CompileStatistics(precision, fallback))
+    else:
+        own.statistics.fallback = fallback
 
 
 @contextlib.contextmanager

@@ -40,9 +40,11 @@ class _Recorder(TorchDispatchMode):
 
 
 class Original:
-    def __init__(self, model: torch.nn.Module, buffers: list[Tensor], precision: Precision, trace: Any) -> None:
+    def __init__(
+        self, model: torch.nn.Module, buffers: list[Tensor], precision: Precision, trace: Any, fallback: str
+    ) -> None:
         self._model, self._buffers, self._fingerprint = model, buffers, fingerprint(buffers)
-        self._precision, self._trace = precision, trace
+        self._precision, self._trace, self._fallback = precision, trace, fallback
         self._state: Any = None
         self.changed_variable: str | None = None  # once there is one, the graph is out of date
 
@@ -53,7 +55,7 @@ class Original:
         if not self.stands_for(self._buffers):
             return None
         buffers = copy.deepcopy(self._buffers, memo)
-        result = Original(independent_copy(self._model), buffers, self._precision, self._trace)
+        result = Original(independent_copy(self._model), buffers, self._precision, self._trace, self._fallback)
         result.changed_variable = self.changed_variable
         return result
 
@@ -65,7 +67,7 @@ class Original:
         if self._state is None:
             from torch_ext._runtime.in_place import accelerate  # Dynamo takes seconds to import
 
-            accelerate(self._model, self._precision)
+            accelerate(self._model, self._precision, self._fallback)
             self._state = Snapshot(self._model, self._trace)
         try:
             return self._model(*args, **kwargs)

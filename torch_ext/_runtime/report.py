@@ -7,10 +7,12 @@ from torch import fx
 
 from torch_ext import _torch_compat as compat
 from torch_ext._fx import nodes
+from torch_ext._fx.errors import FallbackError
 from torch_ext._fx.facts import facts
 from torch_ext._ir import engine
 
 COST_OF_AN_ELEMENT = 16  # multiply-adds take about as long as a pass over memory does for one float
+VIEWS = ("reshape", "permute", "slice", "select", "expand")
 OPERATORS = {
     **{"conv": "fused_conv2d", "linear": "fused_linear", "transposed_conv": "fused_conv_transpose2d"},
     **{"int8_conv": "quantized_conv2d", "int8_linear": "quantized_linear", "affine": "fused_elementwise"},
@@ -24,32 +26,37 @@ OPERATORS = {
 
 @dataclass
 class Work:
-    """Multiply-adds, and what PyTorch's share is likely to cost."""
+    """In multiply-adds, with COST_OF_AN_ELEMENT for each element that another operator makes."""
 
     ours: int = 0
-    theirs: int = 0
-    costs: Counter[tuple[str, str]] = field(default_factory=Counter)  # by operator, and why it was left
+    costs: Counter[tuple[str, str]] = field(default_factory=Counter)  # PyTorch's, by operator and by why it was left
+    layers: dict[str, str] = field(default_factory=dict)  # whose multiply-adds PyTorch does, and why
+    has_our_layers: bool = False
 
     def add(self, other: "Work", times: int = 1) -> None:
         self.ours += other.ours * times
-        self.theirs += other.theirs * times
         self.costs.update({key: cost * times for key, cost in other.costs.items()})
+        self.layers |= other.layers
 
-    def add_layer(self, layer: object, cause: str, multiply_adds: int) -> None:
-        """One that PyTorch runs outside any graph."""
-        self.theirs += multiply_adds
-        self.costs[type(layer).__name__, cause] += multiply_adds
+    def add_left(self, layer: str, operator: str, cause: str, multiply_adds: int, cost: int) -> None:
+        self.costs[operator, cause] += cost
+        if multiply_adds:
+            self.layers.setdefault(layer, cause)
+
+    def refuse_layers(self) -> None:
+        for layer, cause in self.layers.items():
+            raise FallbackError(layer, cause)
 
     def headline(self) -> str:
         """Two lines."""
-        share = self.ours * 100 // max(1, self.ours + self.theirs)
+        total = max(1, self.ours + self.costs.total())
         rest = [
-            f"{name}, about {cost / (self.ours + self.costs.total()):.0%} of all work ({reason})"
+            f"{name}, about {cost / total:.0%} of all work ({reason})"
             for (name, reason), cost in (+self.costs).most_common(2)
         ]
         return (
-            f"{share}% of the multiply-adds run on torch_ext.\n"
-            f"Costliest in PyTorch: {'; '.join(rest) or 'nothing that was captured'}."
+            f"{self.ours / total:.0%} of the model's work runs on torch_ext.\n"
+            f"Costliest in PyTorch: {'; '.join(rest) or 'nothing'}."
         )
 
 
@@ -65,15 +72,15 @@ def _why_left(node: fx.Node) -> tuple[str, str]:
     return nodes.packet(node).__name__, facts(node).left or "we have no kernel for it"
 
 
-def work_of(graph: fx.Graph) -> Work:
+def work_of(graph: fx.Graph, prefix: str) -> Work:
     work = Work()
     for node in graph.nodes:
-        products = facts(node).multiply_adds
+        count, elements = facts(node).multiply_adds, COST_OF_AN_ELEMENT * facts(node).elements
         if nodes.is_ours(node):
-            work.ours += products
+            work.ours += count + (0 if engine.kind(node) in VIEWS else elements)
+            work.has_our_layers |= count > 0
         elif _does_work(node):
-            work.theirs += products
-            work.costs[_why_left(node)] += products + COST_OF_AN_ELEMENT * facts(node).elements
+            work.add_left(nodes.layer_path(prefix, node), *_why_left(node), count, count + elements)
     return work
 
 

@@ -11,7 +11,7 @@ import torch
 
 from torch_ext._frontend.interface import PLAIN, ArgumentMismatch
 from torch_ext._frontend.state import Snapshot
-from torch_ext._fx.errors import first_line
+from torch_ext._fx.errors import FallbackError, first_line
 from torch_ext._fx.layouts import in_order, orders_if_separate, orders_of
 from torch_ext._runtime.optimized import StructuredModule
 from torch_ext._runtime.whole import RAISED, Replaceable
@@ -52,6 +52,8 @@ class OptimizedSubmodule(Replaceable):
             vars(self)["_changed_variable"] = before.first_change()
 
     def _note_fallback(self, cause: str) -> None:
+        if vars(self).get("_refuses_fallbacks"):
+            raise FallbackError(f"a {type(self.original).__name__}", cause)
         causes = vars(self).setdefault("_fallbacks", Counter())
         causes[cause if cause in causes or len(causes) < MOST_CAUSES else "for other such reasons"] += 1
 

@@ -42,6 +42,7 @@ class WholeModel(Replaceable):
         "_definition",
         "_replacement",
         "_memo",
+        "_refuses_fallbacks",
     )
     _interface: Interface
     _original: Original | None = None

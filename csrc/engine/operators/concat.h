@@ -14,6 +14,7 @@ class Concat : public Operator {
   void invite_operands(Planner& planner) const override;
   std::optional<Tensor> place_for(Planner& planner, Value value) const override;
   void prepare(Planner& planner) const override;
+  Value appends_to() const override { return axis_ == 2 && kind == std::string_view("concat") ? inputs_[0] : kNone; }
 
  protected:
   Sizes joined_sizes(const Shapes& shapes) const;

@@ -11,7 +11,7 @@ constexpr int64_t kMostStacked = 4;       // layers
 
 class LinearOperator final : public Weighted {
  public:
-  using Weighted::Weighted;
+  explicit LinearOperator(Fields& fields) : Weighted(fields), unpacked_(!is_int8 && fields.flag("unpacked")) {}
 
   Shape infer(const Shapes& shapes) const override {
     Sizes sizes = shapes[input].sizes;
@@ -66,8 +66,8 @@ class LinearOperator final : public Weighted {
   bool reads_weight_in_place(const Planner& planner) const {
     const Tensor& matrix = planner[weight];
     if (matrix.dtype != Dtype::float32) return !is_int8;
-    return rows_of(planner[result]) <= kMostUnpackedRows && matrix.sizes[1] > 0 && !int16 &&
-           !planner.context().strict && std::ranges::count(matrix.strides, 1) > 0;
+    const bool is_few = rows_of(planner[result]) <= kMostUnpackedRows && !planner.context().strict;
+    return (is_few || unpacked_) && matrix.sizes[1] > 0 && !int16 && std::ranges::count(matrix.strides, 1) > 0;
   }
 
   // The projections to query, key and value: plain layers of one input, whose results are cut into heads.
@@ -125,6 +125,8 @@ class LinearOperator final : public Weighted {
     planner.add(std::move(stage), stack);
     return true;
   }
+
+  const bool unpacked_;  // a packed copy would cost too much memory
 };
 
 const Registration<LinearOperator> kLinear("linear");

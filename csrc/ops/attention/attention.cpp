@@ -1,6 +1,7 @@
 #include "ops/attention/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <optional>
 
@@ -57,7 +58,7 @@ class Task {
       offsets_[row] = row * p_.depth;
       offsets_[kScoreRows + row] = row * score_stride_;
     }
-    if (!p_.int16) return;
+    if (!p_.int16 || is_few()) return;
     rounded_keys_.emplace(context, p_.depth, block_);
     rounded_values_.emplace(context, block_, sums_stride_);
   }
@@ -241,21 +242,40 @@ class AttentionLayer final : public Layer {
     threads = context.threads.worth(products / context.products<Float32>().lanes).count;
     parts_ = ceil_div(problem.queries, kMostRows);
     if (heads * parts_ < 8 * threads && heads * parts_ % threads != 0)
-      parts_ = smaller(round_up(parts_, threads), blocks());
+      parts_ = smaller(round_up(parts_, threads), ceil_div(problem.queries, kScoreRows));
     tasks = heads * parts_;
     algorithm = "attention";
     int16 = problem.int16;
   }
 
   void run(int64_t task, const Buffers& buffers) const override {
-    const int64_t head = task / parts_;
-    const Range own = even_part(blocks(), parts_, task % parts_);
-    const Range rows{own.begin * kScoreRows, smaller(problem_.queries, own.end * kScoreRows)};
-    Task(context_, problem_, buffers, head / problem_.heads, head % problem_.heads, rows).run();
+    const int64_t sample = task / parts_ / problem_.heads;
+    if (problem_.packed_tokens == 0) return run_part(problem_, buffers, sample, task);
+    const int64_t* const span = static_cast<const int64_t*>(buffers.inputs[4]) + 3 * sample;
+    const auto [row, position, count] = std::array{span[0], span[1], span[2]};
+    Attention p = problem_;
+    if (std::min({row, position, count}) < 0 || row > p.packed_tokens - count || position > p.keys - count)
+      throw std::out_of_range("a span of attention lies outside its keys or its mask");
+    const auto moved = [&](int input, int64_t elements, Dtype dtype) -> const void* {
+      return static_cast<const std::byte*>(buffers.inputs[input]) + elements * bytes_of(dtype);
+    };
+    const int64_t query_row = p.packed_queries ? row : 0;
+    const int64_t in_mask = position * (p.mask_strides.column + (p.packed_queries ? p.mask_strides.token : 0));
+    const std::array inputs{moved(0, query_row * p.query.token, Dtype::float32),
+                            moved(1, row * p.key.token, p.key_dtype), moved(2, row * p.value.token, p.value_dtype),
+                            moved(3, in_mask, p.mask == Mask::floats ? Dtype::float32 : Dtype::boolean)};
+    p.keys = count;
+    if (p.packed_queries) p.queries = count;
+    run_part(p, {.inputs = inputs.data(), .output = static_cast<float*>(buffers.output) + query_row * p.output.token},
+             sample, task);
   }
 
  private:
-  int64_t blocks() const { return ceil_div(problem_.queries, kScoreRows); }
+  void run_part(const Attention& p, const Buffers& buffers, int64_t sample, int64_t task) const {
+    const Range own = even_part(ceil_div(p.queries, kScoreRows), parts_, task % parts_);
+    const Range rows{own.begin * kScoreRows, smaller(p.queries, own.end * kScoreRows)};
+    if (rows.size() > 0) Task(context_, p, buffers, sample, task / parts_ % p.heads, rows).run();
+  }
 
   const Context context_;
   const Attention problem_;
@@ -277,7 +297,7 @@ bool gains_from_int16(const Context& context, const Attention& p) {
 
 // In a decoding step, the heads that share their keys become the queries of one head, which reads those keys once.
 Attention with_groups_as_queries(Attention p) {
-  if (p.queries != 1 || p.causal || p.key_heads != p.value_heads || p.heads == 0) return p;
+  if (p.queries != 1 || p.packed_queries || p.causal || p.key_heads != p.value_heads || p.heads == 0) return p;
   p.queries = p.heads / p.key_heads;
   p.heads = p.key_heads;
   for (HeadStrides* strides : {&p.query, &p.mask_strides, &p.output})

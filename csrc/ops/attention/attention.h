@@ -31,6 +31,11 @@ struct Attention {
   // As matmul, masked_fill and softmax give it: true in a mask hides a key, and a row with none left is NaN, not 0.
   bool decomposed = false;
   bool int16 = false;  // its products may be rounded to that
+
+  // With `packed_tokens`, keys and values hold only some tokens of each sample, one sample after the other. A fifth
+  // input gives three int64 for each: its first row there, the position of that token in the mask, and their count.
+  int64_t packed_tokens = 0;
+  bool packed_queries = false;  // they and the output are packed likewise
 };
 
 Prepared prepare_attention(const Context& context, Attention attention);

@@ -51,6 +51,13 @@ class WideningGemm final : public Layer {
           if (columns.size() != width) std::fill_n(weights, width * p_.depth, 0.0F);
           widen_matrix(context_, p_.weight.from(0, columns.begin), weights, width, p_.depth, columns.size());
         }
+        const auto fetching_next_panel = [&](GemmJob<Float32> chunk) {
+          if (block == 0 && is_dense_) {
+            const auto* next = static_cast<const std::byte*>(p_.weight.from(0, columns.end).data);
+            chunk.upcoming = next + (chunk.weights - weights) * bytes_of(p_.weight.dtype);
+          }
+          context_.products<Float32>().gemm(chunk);
+        };
         multiply_in_chunks(GemmJob<Float32>{.input = static_cast<const float*>(buffers.inputs[0]),
                                             .input_rows = offsets.data(),
                                             .rows = rows.size(),
@@ -65,7 +72,7 @@ class WideningGemm final : public Layer {
                                             .epilogue = &epilogue,
                                             .output_rows = &offsets[most_rows],
                                             .channel = columns.begin},
-                           context_.products<Float32>().gemm);
+                           fetching_next_panel);
       }
     }
   }
@@ -76,6 +83,7 @@ class WideningGemm final : public Layer {
   const Context context_;
   const Linear p_;
   const Panels panels_;
+  const bool is_dense_ = p_.weight.row_stride == 1 && p_.weight.column_stride == p_.depth;  // a panel is one run
   int64_t row_blocks_ = 1;
 };
 

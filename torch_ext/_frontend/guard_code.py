@@ -1,0 +1,125 @@
+"""Turns the steps of a capture's guards into one function, which holds the model to the objects that it has now."""
+
+import copy
+import math
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+from torch_ext._frontend.guard_scope import compiled, scope_of
+from torch_ext._frontend.guard_steps import Step
+
+_FIRST_LINE = 4  # of the function's source, at which its steps begin
+
+
+def observations(steps: list[Step], local_names: dict[str, Any], global_names: dict[str, Any]) -> Iterator[Any]:
+    """One for each step. It raises whatever a model of another structure makes it raise."""
+    scope = scope_of(local_names, global_names)
+    for depth, kind, code in steps:
+        value = eval(compiled(code, "exec" if kind == "do" else "eval"), scope)
+        if kind == "go":
+            scope[f"v{depth}"] = value
+        yield None if kind == "go" else value
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+class Guards:
+    """`check(L)` gives None if they hold, and otherwise the index of a step that failed."""
+
+    def __init__(self, steps: list[Step], observed: list[Any], global_names: dict[str, Any]) -> None:
+        self._steps, self._scope = steps, scope_of({}, global_names)
+        pairs = enumerate(zip(steps, observed, strict=True))
+        self._compile([self._line(index, step, value) for index, (step, value) in pairs])
+
+    def _compile(self, lines: list[str]) -> None:
+        handler = f" except Exception as error: return error.__traceback__.tb_lineno - {_FIRST_LINE}"
+        source = "\n".join(["def check(L):", " inputs = set()", " try:", *(f"  {line}" for line in lines), handler])
+        exec(compile(source, "<guards>", "exec"), self._scope)
+        self._lines = lines
+        self.check: Callable[[dict[str, Any]], int | None] = self._scope.pop("check")
+
+    def changed_name(self, call: dict[str, Any]) -> tuple[str, str] | None:
+        """What a string was and what it is, if that is what the call fails on."""
+        index = self.check(call) or 0
+        if not (old := re.fullmatch(r"if v\d+ != '([\w.-]+)': return \d+", self._lines[index])):
+            return None
+        *_, new = observations(self._steps[: index + 1], call, self._scope["G"])
+        return (old[1], new) if type(new) is str and re.fullmatch(r"[\w.-]+", new) else None
+
+    def renamed(self, old: str, new: str, call: dict[str, Any]) -> "Guards | None":
+        """With another string in the place of one. None unless they hold, and lead to weights of the same kinds."""
+        result = copy.copy(self)
+        result._steps = [step._replace(code=step.code.replace(repr(old), repr(new))) for step in self._steps]
+        result._compile([line.replace(repr(old), repr(new)) for line in self._lines])
+        if result.check(call) is not None:
+            return None
+        walks = (observations(each._steps, call, self._scope["G"]) for each in (self, result))
+        try:
+            is_alike = all(step.kind != "once" or a == b for step, a, b in zip(self._steps, *walks, strict=True))
+        except (LookupError, AttributeError):  # the old name's submodules are gone
+            return None
+        return result if is_alike else None
+
+    def _name_of(self, value: Any) -> str:
+        self._scope[name := f"constant_{id(value)}"] = value
+        return name
+
+    def _line(self, index: int, step: Step, value: Any) -> str:
+        depth, kind, code = step
+        if kind in ("go", "do", "once"):
+            return {"go": f"v{depth} = {code}", "do": code, "once": ""}[kind]
+        if kind == "true":
+            failure = f"not ({code})"
+        elif kind == "is":
+            failure = self._is_other(code, value)
+        elif _is_nan(value):
+            failure = f"{code} == {code}"
+        else:
+            is_literal = type(value) in (int, str)
+            kept = copy.copy(value) if type(value) in (list, set, dict) else value
+            failure = f"{code} != {repr(value) if is_literal else self._name_of(kept)}"
+        return f"if {failure}: return {index}"
+
+    def _is_other(self, code: str, value: Any) -> str:
+        """An object that could hold the model, or its weights, is not kept alive."""
+        if value is None or type(value) is bool:
+            return f"{code} is not {value}"
+        if isinstance(value, type | ModuleType | CodeType) or not type(value).__weakrefoffset__:
+            return f"{code} is not {self._name_of(value)}"
+        return f"(kept := {self._name_of(weakref.ref(value))}()) is None or {code} is not kept"
+
+    def subject(self, index: int) -> str:
+        """What a step checks, as the model's author would write it."""
+        names: dict[str, str] = {}
+
+        def in_full(code: str) -> str:
+            return re.sub(r"\b(v|geometry_)\d+\b", lambda found: names.get(found[0], found[0]), code)
+
+        for depth, kind, code in self._steps[:index]:
+            if kind == "go":
+                names[f"v{depth}"] = in_full(code)
+            elif kind == "do":
+                names[code.partition(" = ")[0]] = in_full(code.partition(" = ")[2])
+        return _in_plain_words(in_full(self._steps[index].code))
+
+
+def _in_plain_words(code: str) -> str:
+    for pattern, words in {
+        r"^process_state.*": "the grad mode, or another setting of the process",
+        r"^len\(inputs\).*": "which arguments are the same tensor",
+        r"^tensor_kind\((.*)\)$": r"the dtype, rank or requires_grad of \1",
+        r"^(?:len|set|list)\(L\['kwargs'\]\)$": "which keyword arguments are given",
+        r"\.__dict__\['(\w+)'\]": r".\1",
+        r"\._(?:modules|parameters|buffers)\['(\w+)'\]": r".\1",
+        r"L\['kwargs'\]\['(\w+)'\]": r"\1",
+        r"L\['(\w+)'\]": r"\1",
+        r"G\['__import_(\w+)'\]": r"\1",
+        r"_dot_": ".",
+    }.items():
+        code = re.sub(pattern, words, code)
+    return code

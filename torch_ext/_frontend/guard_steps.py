@@ -1,0 +1,171 @@
+"""Restates Dynamo's guards as a walk over the model and its arguments, in plain data that another process can follow.
+
+The variable `v0` holds a root, such as `L['args']`, `v1` something that is reached from it, and so on.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from torch_ext import _torch_compat as compat
+from torch_ext._frontend.guard_scope import scope_of, value_of
+from torch_ext._fx.errors import NotCapturable
+
+
+class Step(NamedTuple):
+    """`go` assigns the expression to the depth's variable, and `do` runs a statement. `is` and `equals` hold an
+    expression to what it was. So does `once`, but only when the capture is loaded.
+    """
+
+    depth: int
+    kind: Literal["go", "do", "is", "equals", "true", "once"]
+    code: str
+
+
+TYPE, IDENTITY = ("is", "type({})"), ("is", "{}")
+CHECKS: dict[str, list[Any]] = {
+    "TYPE_MATCH": [TYPE],
+    **{f"{name}_MATCH": [IDENTITY] for name in ("ID", "FUNCTION", "CLASS", "MODULE", "BUILTIN", "BOOL", "NONE")},
+    **{f"{name}_MATCH": [TYPE, ("equals", "{}")] for name in ("EQUALS", "CONSTANT", "CONSTANT_SUBCLASS")},
+    "NN_MODULE": [IDENTITY, ("is", "{}.training")],
+    **{key: [("true", "{} is not None")] for key in ["NOT_NONE_MATCH", "WEAKREF_ALIVE"]},
+    "HASATTR": [("is", "hasattr({}, {attr!r})")],
+    "NOT_PRESENT_IN_GENERIC_DICT": [("true", "{attr!r} not in {}.__dict__")],
+    **{key: [("is", "({key!r} in {})")] for key in ["DICT_CONTAINS", "DICT_NOT_CONTAINS"]},
+    **{key: [("is", "({key!r} in {})")] for key in ["SET_CONTAINS", "SET_NOT_CONTAINS"]},
+    "SEQUENCE_LENGTH": [TYPE, ("equals", "len({})")],
+    "EMPTY_NN_MODULE_HOOKS_DICT": [("equals", "len({})")],
+    "DICT_KEYS_MATCH": [("equals", "set({})")],
+    "MAPPING_KEYS_CHECK": [("equals", "list({})")],
+    "DICT_VERSION": [("equals", "dict({})")],
+    "TUPLE_ITERATOR_LEN": [TYPE, ("equals", "___tuple_iterator_len({})")],
+    "RANGE_ITERATOR_MATCH": [TYPE, ("equals", "___normalize_range_iter({})")],
+}
+KEY_ORDER = ("equals", "list({})")
+# `process_state` covers these, or no capture runs where they would fail.
+OF_THE_PROCESS = (
+    *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"),
+    *("DEFAULT_DEVICE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+)
+
+
+@dataclass
+class _Place:
+    """A value that guards read, or that lies on the way to one."""
+
+    access: str  # from its parent, which `{}` stands for
+    checks: dict[Any, None] = field(default_factory=dict)
+    children: list["_Place"] = field(default_factory=list)
+
+
+class _Tree:
+    def __init__(self, output: Any, caches: list[str]) -> None:
+        self.output, self.caches, self.roots = output, caches, list[_Place]()
+        self.scope = scope_of(output.local_scope, output.global_scope)
+        self.places: dict[str, _Place] = {}
+        self.values: dict[str, Any] = {}
+        self.inputs: list[Tensor] = []  # no two of which may be one object
+        self.aliases: list[str] = []
+
+    def place_of(self, source: Any) -> tuple[_Place, Any]:
+        if (path := compat.path_of(source)) not in self.places:
+            base = getattr(source, "base", None)
+            if base is not None and (stem := compat.path_of(base)) == path:
+                return self.place_of(base)
+            if base is None or stem not in path:
+                self.roots.append(place := _Place(path))
+                self.values[path] = value_of(path, self.scope)
+            else:
+                parent, holder = self.place_of(base)
+                parent.children.append(place := _Place(path.replace(stem, "{}", 1)))
+                self.values[path] = value_of(place.access.replace("{}", "v0", 1), self.scope, v0=holder)
+            self.places[path] = place
+        return self.places[path], self.values[path]
+
+    def add(self, guard: Any) -> None:
+        kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
+        place, value = self.place_of(guard.originating_source)
+        if kind == "DUPLICATE_INPUT":
+            self.aliases.append(f"{guard.name} is {compat.path_of(options['source_b'])}")
+        elif kind == "TENSOR_MATCH" and not compat.dynamo_guards.match_on_id_for_tensor(guard):
+            place.checks |= dict.fromkeys(self._tensor_checks(guard, value))
+        elif kind == "CLOSURE_MATCH" and type(value) is FunctionType:
+            place.checks |= dict.fromkeys([("is", "{}.__code__"), ("once", "{}")])
+        elif kind in ("TENSOR_MATCH", "CLOSURE_MATCH") or value is None or type(value) in (bool, CodeType):
+            place.checks[IDENTITY] = None
+        elif kind in CHECKS and all(type(options.get(name)) in (str, int, type(None)) for name in ("key", "attr")):
+            place.checks |= {(how, code.format("{}", **options)): None for how, code in CHECKS[kind]}
+            if isinstance(value, Tensor):  # a weight, whose fingerprint tells of later changes
+                place.checks["once", "({}.shape, {}.stride(), tensor_kind({}))"] = None
+        else:
+            raise NotCapturable(f"it depends on {guard.name} in a way that we cannot check ({kind})")
+
+    def _tensor_checks(self, guard: Any, value: Tensor) -> Iterator[Any]:
+        yield from (TYPE, ("equals", "tensor_kind({})"))
+        geometry = self.output.input_source_to_sizes_strides[guard.originating_source]
+        for name in ("size", "stride"):
+            first = 2 if name == "stride" and guard.name in self.caches else 0
+            fixed = [dim for dim, size in enumerate(geometry[name]) if type(size) is int and dim >= first]
+            if len(fixed) == value.dim():
+                yield "equals", f"{{}}.{name}()"
+            else:
+                yield from (("equals", f"{{}}.{name}({dim})") for dim in fixed)
+        if not isinstance(value, nn.Parameter) and all(each is not value for each in self.inputs):
+            self.inputs.append(value)
+            yield "do", "inputs.add(id({}))"
+
+    def with_short_names(self, conditions: list[str]) -> list[str]:
+        """Each tensor is asked for its sizes and strides once, where the walk passes it."""
+        names: dict[str, str] = defaultdict(lambda: f"geometry_{len(names)}")
+        paths = sorted((path for path, value in self.values.items() if isinstance(value, Tensor)), key=len)[::-1]
+        text = "\n".join(conditions)
+        for path in (path for path in paths if path in text):
+            for query in (".size()", ".stride()"):
+                pattern = rf"(?<![\w.\]]){re.escape(path + query)}"
+                text, count = re.subn(pattern, names[path + query], text)
+                if count:
+                    self.places[path].checks["do", f"{names[path + query]} = {{}}{query}"] = None
+        return text.splitlines()
+
+
+def _walk(place: _Place, depth: int) -> Iterator[Step]:
+    yield Step(depth, "go", place.access.replace("{}", f"v{depth - 1}", 1) if depth else place.access)
+    for kind, code in sorted(place.checks, key=lambda check: (check != TYPE, check)):
+        yield Step(depth, kind, code.replace("{}", f"v{depth}"))
+    for child in sorted(place.children, key=lambda each: each.access):
+        yield from _walk(child, depth + 1)
+
+
+def steps_of(output: Any, guards: list[Any], size_conditions: list[str], caches: list[str]) -> list[Step]:
+    """`output` is Dynamo's record of the frame. The arguments come first, since a call differs most often in those.
+
+    The tensors at the paths `caches` may have any strides in their first two dimensions.
+    """
+    tree = _Tree(output, caches)
+    on_outer_stride = re.compile(r"(?:\d+ <= )?(.*?)\.stride\(\)\[[01]\](?: ==|$)")
+    size_conditions = [x for x in size_conditions if not ((found := on_outer_stride.match(x)) and found[1] in caches)]
+    for guard in guards:
+        if guard.create_fn_name() not in OF_THE_PROCESS:
+            tree.add(guard)
+    for source in output.guard_on_key_order:
+        tree.place_of(source)[0].checks[KEY_ORDER] = None
+    conditions = [*tree.aliases, *tree.with_short_names(size_conditions), f"len(inputs) == {len(tree.inputs)}"]
+    roots = sorted(tree.roots, key=lambda each: ("args" not in each.access, each.access))
+    given = sum("args" in each.access for each in roots)
+    # The conditions on sizes come as early as the tensors that they read allow.
+    is_early = not any(check[0] == "do" for root in roots[given:] for check in _all_checks(root) if "=" in check[1])
+    sizes = [Step(0, "true", each) for each in conditions[:-1]]
+    walks = [[step for root in part for step in _walk(root, 0)] for part in (roots[:given], roots[given:])]
+    middle = [*sizes, *walks[1]] if is_early else [*walks[1], *sizes]
+    return [Step(0, "equals", "process_state()"), *walks[0], *middle, Step(0, "true", conditions[-1])]
+
+
+def _all_checks(place: _Place) -> Iterator[Any]:
+    yield from place.checks
+    for child in place.children:
+        yield from _all_checks(child)

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 import torch_ext
 from benchmarks import models, peers, pretrained
-from benchmarks.timing import OURS, Contest, Row
+from benchmarks.timing import OURS, Contest, Row, check_close
 
 SIZES = [(models.MINILM, 1, 12), (models.MINILM, 16, 48), ("google-bert/bert-base-uncased", 8, 96)]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+PADDED = [192, *range(27, 84, 4)]  # lengths
 
 
 class Encoder(nn.Module):
@@ -80,8 +82,34 @@ def contest(name: str, batch: int, length: int, precision: str) -> Contest:
     return Contest(calls, ours, own_pools=True, note=f"errors: {', '.join(errors)}")
 
 
+class Reranker(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(input_ids=x[0], attention_mask=x[1]).logits
+
+
+def reranking(lengths: list[int]) -> Contest:
+    model, tokenizer = Reranker().eval(), transformers.AutoTokenizer.from_pretrained(RERANKER)
+    ids = torch.tensor(tokenizer(" ".join(pretrained.sentences()[:200]), verbose=False).input_ids)
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    x = torch.stack([ids.unfold(0, max(lengths), 7)[: len(lengths)] * mask, mask.long()])
+    runners = {
+        "ONNX Runtime": peers.from_onnx(model, x),
+        "OpenVINO": peers.from_onnx(model, x, peers.openvino_request),
+        "eager": model,
+    }
+    ours = partial(torch_ext.optimize(copy.deepcopy(model), inplace=True), x)
+    check_close(ours(), model(x))
+    return Contest({name: partial(run, x) for name, run in runners.items()}, ours, own_pools=True)
+
+
 def rows() -> Iterator[Row]:
     for precision in ("float32", "int8"):
         for name, batch, length in SIZES:
             label = f"{name.partition('/')[2]}, {batch}x{length}"
             yield Row(f"encoder {precision}", label, partial(contest, name, batch, length, precision))
+    yield Row("reranker float32", "ms-marco-MiniLM-L6-v2, 16x192, two thirds padding", partial(reranking, PADDED))
+    yield Row("reranker float32", "ms-marco-MiniLM-L6-v2, 1x32", partial(reranking, [32]))

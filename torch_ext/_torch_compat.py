@@ -19,6 +19,7 @@ TENSOR_METADATA = "_extract_tensor_metadata"  # a function of proxy_tensor, whos
 # A module, and after a colon the path of an attribute in it.
 _PLACES = {
     "CompiledModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "FakeTensor": "torch._subclasses:FakeTensor",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",

@@ -31,7 +31,7 @@ def _is_as_before(variable: Any, effects: Any) -> bool:
     """True if each attribute that was set has ended as the constant that it was."""
     changes = effects.store_attr_mutations.get(variable)
     return bool(changes) and all(
-        new.is_python_constant()
+        type(new) is compat.ConstantVariable  # asking a lazy one would add a guard, for which it is too late
         and new.as_python_constant() is getattr(getattr(variable, "value", None), name, effects)
         for name, new in changes.items()
     )
@@ -107,7 +107,8 @@ class TracedFrame:
     def changes_state(self) -> bool:
         """Of the module, or a global."""
         effects = self._output.side_effects
-        tracked = (each for each in effects.id_to_variable.values() if each.source and effects.is_modified(each))
+        existing = (x for x in effects.id_to_variable.values() if "Existing" in type(x.mutation_type).__name__)
+        tracked = (each for each in existing if each.source and effects.is_modified(each))
         lasting = (each for each in tracked if re.search(r"L\['module'\]|G\[", compat.path_of(each.source)))
         return not all(_is_as_before(each, effects) for each in lasting)
 

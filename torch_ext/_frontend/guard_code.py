@@ -112,6 +112,7 @@ def _in_plain_words(code: str) -> str:
     for pattern, words in {
         r"^process_state.*": "the grad mode, or another setting of the process",
         r"^len\(inputs\).*": "which arguments are the same tensor",
+        r"strides_of\(([^()]*)\)": r"\1.stride()",
         r"^tensor_kind\((.*)\)$": r"the dtype, rank or requires_grad of \1",
         r"^(?:len|set|list)\(L\['kwargs'\]\)$": "which keyword arguments are given",
         r"\.__dict__\['(\w+)'\]": r".\1",

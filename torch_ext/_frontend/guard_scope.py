@@ -1,6 +1,7 @@
 """The names that the code of a guard may use."""
 
 import functools
+import math
 from types import CodeType
 from typing import Any
 
@@ -15,6 +16,13 @@ def tensor_kind(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.dim(), tensor.requires_grad, tensor.is_cpu, tensor.layout, tensor.is_nested, is_lazy
 
 
+def strides_of(tensor: Tensor) -> Any:
+    """PyTorch counts a size of 0 as 1 in strides, and the conditions that Dynamo derives from a larger tensor do not."""
+    if tensor.numel() or not tensor.is_contiguous():
+        return tensor.stride()
+    return [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
+
+
 def process_state() -> tuple[Any, ...]:
     """What a trace depends on. Neither the thread count nor inference mode changes an operator."""
     modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
@@ -22,7 +30,7 @@ def process_state() -> tuple[Any, ...]:
 
 
 def scope_of(local_names: dict[str, Any], global_names: dict[str, Any]) -> dict[str, Any]:
-    ours = {"L": local_names, "G": global_names, "tensor_kind": tensor_kind, "process_state": process_state}
+    ours = {"L": local_names, "G": global_names} | {x.__name__: x for x in (tensor_kind, strides_of, process_state)}
     return {**compat.symbolic_shapes.SYMPY_INTERP, **compat.guard_scope(), "inputs": set(), **ours}
 
 

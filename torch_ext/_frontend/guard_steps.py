@@ -101,7 +101,7 @@ class _Tree:
         elif kind in CHECKS and all(type(options.get(name)) in (str, int, type(None)) for name in ("key", "attr")):
             place.checks |= {(how, code.format("{}", **options)): None for how, code in CHECKS[kind]}
             if isinstance(value, Tensor):  # a weight, whose fingerprint tells of later changes
-                place.checks["once", "({}.shape, {}.stride(), tensor_kind({}))"] = None
+                place.checks["once", "({}.shape, {}.stride(), {}.dtype, {}.device)"] = None
         else:
             raise NotCapturable(f"it depends on {guard.name} in a way that we cannot check ({kind})")
 
@@ -129,7 +129,8 @@ class _Tree:
                 pattern = rf"(?<![\w.\]]){re.escape(path + query)}"
                 text, count = re.subn(pattern, names[path + query], text)
                 if count:
-                    self.places[path].checks["do", f"{names[path + query]} = {{}}{query}"] = None
+                    value = "strides_of({})" if query == ".stride()" else "{}.size()"
+                    self.places[path].checks["do", f"{names[path + query]} = {value}"] = None
         return text.splitlines()
 
 

@@ -23,4 +23,6 @@ class FallbackError(RuntimeError):
 
     def __str__(self) -> str:
         layer, cause = self.args
-        return f'torch_ext: {layer or "the model"} would run in PyTorch, but fallback is "error": {cause}'
+        return (
+            f'torch_ext: {repr(layer) if layer else "the model"} would run in PyTorch, but fallback is "error": {cause}'
+        )

@@ -30,4 +30,13 @@ void widen_matrix(const Context& context, const FloatMatrix& from, float* to, in
   }
 }
 
+void pack_panels(const Context& context, const Panels& panels, const FloatMatrix& from, int64_t depth, float* to) {
+  for (int64_t panel = 0; panel < panels.count(); ++panel) {
+    const Range columns = panels.columns(panel);
+    float* const packed = to + columns.begin * depth;
+    if (columns.size() != panels.width(panel)) std::fill_n(packed, panels.width(panel) * depth, 0.0F);
+    widen_matrix(context, from.from(0, columns.begin), packed, panels.width(panel), depth, columns.size());
+  }
+}
+
 }  // namespace torch_ext

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "ops/copy.h"
+#include "ops/panels.h"
 
 namespace torch_ext {
 
@@ -47,5 +48,8 @@ struct FloatMatrix {
 // Copies it to float32 with adjacent columns.
 void widen_matrix(const Context& context, const FloatMatrix& from, float* to, int64_t to_stride, int64_t rows,
                   int64_t columns);
+
+// Writes `depth` rows of each panel's columns, padded with zeros.
+void pack_panels(const Context& context, const Panels& panels, const FloatMatrix& from, int64_t depth, float* to);
 
 }  // namespace torch_ext

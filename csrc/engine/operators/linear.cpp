@@ -40,9 +40,17 @@ class LinearOperator final : public Weighted {
         matrix.sizes[0],      *from.row_stride(last),
         *to.row_stride(last), {planner.data_of(weight), matrix.dtype, matrix.strides[1], matrix.strides[0]},
         terms->epilogue};
-    stage.layer = prepare_unpacked_linear(planner.context(), problem);
+    SplitSums split = prepare_split_sums(planner.context(), problem);
+    if (!split.parts) {
+      stage.layer = prepare_unpacked_linear(planner.context(), problem);
+      stage.layer->keep_alive(terms);
+      return planner.add(std::move(stage));
+    }
+    const Address sums = planner.temporary(Dtype::float32, {split.floats}, {0}).address;
+    planner.add({.layer = std::move(split.parts), .inputs = std::exchange(stage.inputs, {sums}), .output = sums});
+    stage.layer = std::move(split.total);
     stage.layer->keep_alive(terms);
-    planner.add(std::move(stage));
+    planner.add_helper(std::move(stage));
   }
 
   double flops(const Planner& planner) const override {

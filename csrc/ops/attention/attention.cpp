@@ -100,24 +100,14 @@ class Task {
   FloatMatrix keys_from(int64_t token) const { return input(1, p_.key, p_.key_dtype, p_.key_heads, token); }
   FloatMatrix values_from(int64_t token) const { return input(2, p_.value, p_.value_dtype, p_.value_heads, token); }
 
-  // Writes `depth` rows of each panel's columns, padded with zeros.
-  void pack(const Panels& panels, const FloatMatrix& from, int64_t depth, float* to) const {
-    for (int64_t panel = 0; panel < panels.count(); ++panel) {
-      const Range columns = panels.columns(panel);
-      float* const packed = to + columns.begin * depth;
-      if (columns.size() != panels.width(panel)) std::fill_n(packed, panels.width(panel) * depth, 0.0F);
-      widen_matrix(context_, from.from(0, columns.begin), packed, panels.width(panel), depth, columns.size());
-    }
-  }
-
   void pack_keys(Range keys) {
     const Panels panels(kernels_, keys.size());
-    pack(panels, keys_from(keys.begin).transposed(), p_.depth, keys_.data());
+    pack_panels(context_, panels, keys_from(keys.begin).transposed(), p_.depth, keys_.data());
     if (rounded_keys_) rounded_keys_->fill(panels, keys_.data(), p_.depth);
   }
 
   void pack_values(Range keys) {
-    pack(value_panels_, values_from(keys.begin), keys.size(), values_.data());
+    pack_panels(context_, value_panels_, values_from(keys.begin), keys.size(), values_.data());
     if (rounded_values_) rounded_values_->fill(value_panels_, values_.data(), keys.size());
   }
 

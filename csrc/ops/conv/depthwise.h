@@ -69,23 +69,51 @@ class Depthwise {
         *next++ = inside ? row_at(at) : nullptr;
       });
     });
-    kernels_.depthwise({.input_rows = input_rows.data(),
-                        .filter_rows = filter_rows_,
-                        .pixel_stride = pixel_stride,
-                        .padding_pixel = padding_.data() + channels.begin,
-                        .window = windows[kWidth],
-                        .channels = channels,
-                        .group_size = shape_.group_inputs(),
-                        .weights = packed_.weights<Weight>() + channels.begin / lanes_ * vector_size_,
-                        .epilogue = output.epilogue(),
-                        .output_rows = output_rows.data(),
-                        .rows = rows,
-                        .output_stride = output.strides()[kWidth],
-                        .cold_output = !to.in_cache && !output.staged()});
+    const DepthwiseJob<F> job{.input_rows = input_rows.data(),
+                              .filter_rows = filter_rows_,
+                              .pixel_stride = pixel_stride,
+                              .padding_pixel = padding_.data() + channels.begin,
+                              .window = windows[kWidth],
+                              .channels = channels,
+                              .group_size = shape_.group_inputs(),
+                              .weights = packed_.weights<Weight>() + channels.begin / lanes_ * vector_size_,
+                              .epilogue = output.epilogue(),
+                              .output_rows = output_rows.data(),
+                              .rows = rows,
+                              .output_stride = output.strides()[kWidth],
+                              .cold_output = !to.in_cache && !output.staged()};
+    const Window& across = job.window;
+    const bool has_phases = across.dilation > 1 && across.stride == 1 &&
+                            smaller(across.input, across.output) >= kShortestPhase * across.dilation;
+    has_phases ? run_phases(job) : kernels_.depthwise(job);
     output.flush(context_);
   }
 
  private:
+  static constexpr int64_t kShortestPhase = 7;  // pixels; they fill a tile
+
+  // The pixels that lie a dilation apart see an undilated filter, whose kernels load each input once for all taps.
+  void run_phases(const DepthwiseJob<F>& whole) const {
+    const Window& w = whole.window;
+    const Scratch<const Input*> input_rows(whole.rows * filter_rows_);
+    const Scratch<int64_t> output_rows(whole.rows);
+    DepthwiseJob<F> job = whole;
+    job.input_rows = input_rows.data();
+    job.output_rows = output_rows.data();
+    job.pixel_stride *= w.dilation;
+    job.output_stride *= w.dilation;
+    job.cold_output = false;
+    for (int64_t phase = 0; phase < w.dilation; ++phase) {
+      const int64_t first = ((phase - w.padding) % w.dilation + w.dilation) % w.dilation;
+      job.window = {ceil_div(w.input - first, w.dilation),   ceil_div(w.output - phase, w.dilation), w.taps, 1, 1,
+                    (first - phase + w.padding) / w.dilation};
+      for (int64_t i = 0; i < whole.rows * filter_rows_; ++i)
+        input_rows[i] = whole.input_rows[i] != nullptr ? whole.input_rows[i] + first * whole.pixel_stride : nullptr;
+      for (int64_t i = 0; i < whole.rows; ++i) output_rows[i] = whole.output_rows[i] + phase * whole.output_stride;
+      kernels_.depthwise(job);
+    }
+  }
+
   // An integer unit holds rows of a depthwise filter. In a group, ByteQuads hold channels, Int16Pairs one weight.
   bool units_of_channels() const { return F::kUnit == 1 || (F::kUnit == 4 && shape_.group_inputs() > 1); }
   int64_t unit_depth() const { return shape_.group_inputs() == 1 ? filter_rows_ : 1; }

@@ -148,7 +148,7 @@ class Direct {
                           .run_count = volume(run_extents),
                           .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
                           .output_rows = output_rows,
-                          .cold_input = !patch && !input_in_cache};
+                          .cold_input = !patch && !input_in_cache && prefetches()};
     if constexpr (std::is_same_v<F, Float32>) {
       if (rounded_) return multiply_rounded(rows, output_rows, extents, slice, weights, to);
     }
@@ -157,6 +157,12 @@ class Direct {
 
  private:
   PackingKey key() const { return {&kernels_.gemm, shape_.groups, run_taps_}; }
+
+  // Beside a short sum on narrow vectors, the instructions that fetch rows cost more than they save: 15% on Zen 3.
+  bool prefetches() const {
+    constexpr int64_t kLongestShortSum = 64;
+    return depth_ > kLongestShortSum || context_.target->isa >= Isa::avx512;
+  }
 
   // Aims a job at the outputs of some panels.
   GemmJob<F> job_for(GemmJob<F> job, Range panels, const OutputBlock<F>& output, const Destination<F>& to,
@@ -168,7 +174,7 @@ class Direct {
     job.sums_stride = width * panels.size();
     job.epilogue = output.epilogue();
     job.channel = panels_.outputs(panels).begin;
-    job.cold_output = !to.in_cache && !output.staged();
+    job.cold_output = !to.in_cache && !output.staged() && prefetches();
     return job;
   }
 

@@ -2,12 +2,14 @@
 
 #include "base/cpu.h"
 #include "base/memory.h"
-#include "ops/panels.h"
 
 namespace torch_ext {
 namespace {
 
-constexpr double kLoadCost = 8;  // of fetching a vector of weights from memory, in vector multiplies
+constexpr double kLoadCost = 8;                   // of fetching a vector of weights from memory, in vector multiplies
+constexpr int64_t kMostSums = 4096;               // that are updated for each input, inside L1
+constexpr int64_t kMostTransposedRows = 128;      // for more, transposing the weights instead costs a few percent
+constexpr int64_t kLongestUnchunkedSum = 16'384;  // bounds its rounding error
 
 int64_t threads_for(const Context& context, const Linear& p) {
   const double vectors = static_cast<double>(p.depth * p.columns) / context.products<Float32>().lanes;
@@ -88,7 +90,6 @@ class WideningGemm final : public Layer {
 };
 
 Prepared prepare_matvec(const Context& context, const Linear& p) {
-  constexpr int64_t kMostSums = 4096;  // that are updated for each input, inside L1
   const bool by_dots = p.weight.row_stride == 1;
   const int64_t column_bytes = p.depth * bytes_of(p.weight.dtype);
   const auto work = [context, p, by_dots](Range columns, const Buffers& buffers) {
@@ -106,11 +107,99 @@ Prepared prepare_matvec(const Context& context, const Linear& p) {
                  : matvec_layer(context, "matvec", p.columns, column_bytes, work, kMostSums / p.rows * column_bytes);
 }
 
+// Makes the transposed result: the few rows of input are packed, and the tile takes rows of weights where they lie.
+void multiply_transposed(const Context& context, const Linear& p, Range columns, const Buffers& buffers) {
+  constexpr int64_t kBlock = 18;  // rows of weights: three tiles, which together fetch about that many ahead
+  constexpr int64_t kOneRun = 0;
+  const ProductKernels<Float32>& kernels = context.products<Float32>();
+  const Panels panels(kernels, p.rows);
+  const int64_t padded = panels.padded_columns();
+  const Scratch<float> packed(padded * p.depth);
+  pack_panels(context, panels, {buffers.inputs[0], Dtype::float32, 1, p.input_stride}, p.depth, packed.data());
+
+  const bool is_narrow = p.weight.dtype != Dtype::float32;
+  const Scratch<float> widened(is_narrow ? kBlock * p.depth : 0);
+  const Scratch<float> sums(columns.size() * padded);
+  std::array<int64_t, kBlock> offsets{};
+  for (int64_t row = 0; row < kBlock; ++row) offsets[row] = row * (is_narrow ? p.depth : p.weight.column_stride);
+  for (int64_t first = columns.begin; first < columns.end; first += kBlock) {
+    const int64_t count = smaller(kBlock, columns.end - first);
+    const FloatMatrix block = p.weight.from(0, first);
+    if (is_narrow) widen_matrix(context, block.transposed(), widened.data(), p.depth, count, p.depth);
+    for (int64_t panel = 0; panel < panels.count(); ++panel) {
+      const Range rows = panels.columns(panel);
+      kernels.gemm({.input = is_narrow ? widened.data() : static_cast<const float*>(block.data),
+                    .input_rows = offsets.data(),
+                    .rows = count,
+                    .runs = &kOneRun,
+                    .run_count = 1,
+                    .run_length = p.depth,
+                    .weights = &packed[rows.begin * p.depth],
+                    .weight_stride = panels.width(panel),
+                    .columns = rows.size(),
+                    .upcoming = panel == 0 ? p.weight.from(0, first + count).data : nullptr,
+                    .sums = &sums[(first - columns.begin) * padded + rows.begin],
+                    .sums_stride = padded});
+    }
+  }
+  const int64_t stride = round_up(columns.size(), kMatvecUnit);
+  const Scratch<float> upright(p.rows * stride);
+  copy_matrix<float>(context, {sums.data(), 1, padded}, {upright.data(), stride, 1}, p.rows, columns.size());
+  kernels.finish({upright.data(), stride, p.rows, columns.size(), nullptr, p.output_stride, columns.begin},
+                 epilogue_at(p.epilogue, buffers));
+}
+
+Prepared prepare_transposed(const Context& context, const Linear& p) {
+  constexpr int64_t kTaskColumns = 384;  // enough to pay for packing the input again
+  const auto work = [context, p](Range columns, const Buffers& buffers) {
+    multiply_transposed(context, p, columns, buffers);
+  };
+  const int64_t column_bytes = p.depth * bytes_of(p.weight.dtype);
+  return matvec_layer(context, "transposed gemm", p.columns, column_bytes, work, kTaskColumns * column_bytes);
+}
+
 }  // namespace
+
+SplitSums prepare_split_sums(const Context& context, const Linear& p) {
+  constexpr int64_t kPartBytes = 512 << 10;
+  constexpr int64_t kLeastPartDepth = 32;  // for each row; or the sums would be a large share of the traffic
+  const int64_t row_bytes = p.columns * bytes_of(p.weight.dtype);
+  const int64_t parts = smaller(p.depth * row_bytes / kPartBytes, p.depth / (kLeastPartDepth * p.rows)) / 2 * 2;
+  if (p.weight.column_stride != 1 || p.rows > kMostMatvecRows || p.rows * p.columns > 2 * kMostSums || parts == 0 ||
+      context.strict)
+    return {};
+  const int64_t stride = round_up(p.columns, kMatvecUnit);
+  const auto multiply = [context, p, parts, stride](Range own, const Buffers& buffers) {
+    for (int64_t part = own.begin; part < own.end; ++part) {
+      const Range depth = even_part(p.depth, parts, part);
+      context.rows().matvec_by_columns({static_cast<const float*>(buffers.inputs[0]) + depth.begin, p.input_stride,
+                                        p.rows, p.weight.from(depth.begin, 0).data, float_type(p.weight.dtype),
+                                        p.weight.row_stride, depth.size(), p.columns,
+                                        static_cast<float*>(buffers.output) + part * p.rows * stride, stride});
+    }
+  };
+  const int64_t count = p.rows * stride;
+  const auto add = [context, p, parts, stride, count](Range, const Buffers& buffers) {
+    const Scratch<float> sums(count);
+    std::fill_n(sums.data(), count, 0.0F);
+    for (int64_t part = 0; part < parts; ++part) {
+      const float* const own = static_cast<const float*>(buffers.inputs[0]) + part * count;
+      context.rows().blend({{sums.data(), own}, {1, 1}, 2, count, sums.data()});
+    }
+    context.products<Float32>().finish({sums.data(), stride, p.rows, p.columns, nullptr, p.output_stride},
+                                       epilogue_at(p.epilogue, buffers));
+  };
+  SplitSums split{split_layer(context, "matvec", parts, static_cast<double>(p.depth * row_bytes), multiply),
+                  split_layer(context, "sum of parts", 1, 0, add), parts * count};
+  split.parts->tasks = parts;
+  return split;
+}
 
 Prepared prepare_unpacked_linear(const Context& context, const Linear& linear) {
   const bool has_adjacent_weights = linear.weight.row_stride == 1 || linear.weight.column_stride == 1;
   if (linear.rows <= kMostMatvecRows && has_adjacent_weights && !context.strict) return prepare_matvec(context, linear);
+  const bool has_few_rows = linear.rows <= kMostTransposedRows && linear.depth <= kLongestUnchunkedSum;
+  if (has_few_rows && linear.weight.row_stride == 1 && !context.strict) return prepare_transposed(context, linear);
   return std::make_unique<WideningGemm>(context, linear);
 }
 

@@ -42,4 +42,12 @@ Prepared matvec_layer(const Context& context, const char* name, int64_t columns,
 // straight into its own cache.
 Prepared prepare_unpacked_linear(const Context& context, const Linear& linear);
 
+// Where each input's weights are adjacent, threads that took columns would each read short runs of memory. Instead
+// they take inputs, in parts that depend on the shape alone, and a second layer adds up those parts' sums.
+struct SplitSums {
+  Prepared parts, total;  // null if the layer is not of this kind
+  int64_t floats = 0;     // that the first writes and the second reads
+};
+SplitSums prepare_split_sums(const Context& context, const Linear& linear);
+
 }  // namespace torch_ext

@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow test-matrix bench bench-manual bench-manual-avx2 fuzz fuzz-models fuzz-in-place wheel sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow test-pretrained test-matrix test-arm bench bench-manual bench-manual-avx2 fuzz fuzz-models fuzz-in-place wheel sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt requirements-test.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -21,11 +21,20 @@ build: .venv/installed
 demo: build
 	$(BIN)/python examples/classify.py $(if $(IMAGE),"$(IMAGE)")
 
+# Most tests use one core. OpenMP's idle threads must sleep, or they would spin on the other process's.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+
 test: build
-	$(BIN)/pytest $(ARGS)
+	HF_HUB_OFFLINE=1 $(PYTEST) $(ARGS)
+
+test-pretrained: build
+	$(PYTEST) -m pretrained $(ARGS)
+
+test-arm: .venv/ready
+	.ci/arm $(ARGS)
 
 test-slow: build sanitize-quick
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m "slow and not pretrained" $(ARGS)
 
 # The oldest Python and torch that the README names, and the newest.
 test-matrix: .venv/ready
@@ -45,7 +54,7 @@ NETWORKS := networks --no-inductor --filter '^(?!.*(batch 8|others|trained|int8 
 bench: build .venv/peers
 	$(BENCH) $(ARGS)
 
-# Measures what docs/performance.md shows, and rewrites its tables.
+# Measures what docs/performance_tables.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
 	$(BENCH) $(NETWORKS) --output $(RESULTS)/networks
 	$(BENCH) --output $(RESULTS)/operators
@@ -53,6 +62,8 @@ bench-manual: build .venv/peers
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
 	$(BENCH) generation
 	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders
+	$(BENCH).startup
+	$(BENCH).threads
 	$(BENCH).engine
 	$(BENCH).resources
 	$(BENCH) sweep --rounds 3 --output $(RESULTS)/sweep
@@ -73,11 +84,11 @@ fuzz-models: build
 fuzz-in-place: build
 	$(BIN)/python tests/in_place_fuzz.py $(ARGS)
 
-# PyTorch brings these libraries, its OpenMP among them.
+# PyTorch brings these libraries.
 wheel: .venv/ready
 	rm -rf build/wheel
 	$(BIN)/python -m build --no-isolation --wheel --outdir build/wheel
-	$(BIN)/auditwheel repair $(patsubst %,--exclude %,libtorch_cpu.so libc10.so libgomp.so.1) -w dist build/wheel/*.whl
+	$(BIN)/auditwheel repair $(patsubst %,--exclude %,libtorch_cpu.so libc10.so) -w dist build/wheel/*.whl
 
 SANITIZE := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := build/sanitize

@@ -74,7 +74,7 @@ def bindings() -> Group:
     includes = shlex.join(f"-isystem{path}" for path in (*include_paths(), sysconfig.get_path("include")))
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     # Some of PyTorch's classes have other members without NDEBUG than they have in its libraries.
-    return Group(_sources("bindings"), f"-O2 -DNDEBUG -ftree-vectorize -fopenmp {abi} {includes}")
+    return Group(_sources("bindings"), f"-O2 -DNDEBUG -ftree-vectorize {abi} {includes}")
 
 
 class GroupedBuild(BuildExtension):
@@ -116,7 +116,7 @@ class PackageBuild(GroupedBuild):
         objects = self.compile(core_groups() | {"bindings": bindings()})
         # The operator library links no Python, so that a C++ program can load it.
         python_object = objects.pop([Path(path).stem for path in objects].index("python_module"))
-        libraries = shlex.join(f"-L{path}" for path in library_paths()) + " -ltorch_cpu -lc10 -fopenmp"
+        libraries = shlex.join(f"-L{path}" for path in library_paths()) + " -ltorch_cpu -lc10"
         self.link(objects, library, f"-shared -Wl,-soname,{library.name} -Wl,-rpath,$ORIGIN/../torch/lib {libraries}")
         self.link([python_object, str(library)], module, "-shared -Wl,-rpath,$ORIGIN")
 

@@ -12,7 +12,6 @@ import setup
 
 
 def tidy(source: Path, flags: str) -> bool:
-    flags = flags.replace("-fopenmp", "")  # clang-tidy's wheel has no omp.h
     command = ["clang-tidy", "--quiet", str(source), "--", *setup.FLAGS, *shlex.split(flags)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md from the benchmarks' JSON: `python -m benchmarks.manual`.
+"""Writes the tables of docs/performance_tables.md, and the README's chart, from the benchmarks' JSON: `python -m benchmarks.manual`.
 
 A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benchmarks/<name>.json` is missing is kept.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.report import RESULTS
+from benchmarks.report import RESULTS, chart
 
 DOCS = Path("docs")
 CLEAR_LOSS = 0.9  # one run moves by as much
@@ -26,10 +26,6 @@ def _machine(record: dict[str, Any]) -> str:
     limits = record.get("limits")
     more = f"; FMA peak {limits['float32'] / 1e9:.0f} GFLOP/s, {limits['bandwidth'] / 1e9:.0f} GB/s" if limits else ""
     return f"{record['machine']}{more}."
-
-
-def _against(figure: float, target: float | None) -> str:
-    return f"{figure:.2f}" + ("" if target is None or figure >= target else f", short of {target:.3g}")
 
 
 def _load(name: str) -> dict[str, Any] | None:
@@ -55,7 +51,7 @@ def operators(record: dict[str, Any]) -> list[str]:
     groups = [
         (
             group["group"],
-            _against(group["ratio"], group["target"]),
+            f"{group['ratio']:.2f}",
             f"{group['worst']:.2f}",
             _share([row for row in record["rows"] if row["group"] == group["group"]]),
         )
@@ -75,17 +71,16 @@ def measures(record: dict[str, Any]) -> list[str]:
 
 def networks(record: dict[str, Any]) -> list[str]:
     kinds: dict[str, dict[str, dict[Any, float]]] = {}
-    targets = {}
     for row in record["rows"]:
         _, precision, kind = row["group"].split(" ", 2)
         figures = kinds.setdefault(kind, {}).setdefault(row["name"], {})
-        figures[precision, "peers"], targets[kind, (precision, "peers")] = row["ratio"], row["target"]
+        figures[precision, "peers"] = row["ratio"]
         figures[precision, "own"] = row["beside"].get("our float32", 0) / row["seconds"] or row["seconds"] * 1e3
     columns = [("float32", "peers"), ("int16", "own"), ("int16", "peers"), ("int8", "own"), ("int8", "peers")]
     rows = []
     for kind, members in kinds.items():
         values = {column: [each[column] for each in members.values() if column in each] for column in columns}
-        means = (_against(geometric_mean(v), targets.get((kind, c))) if v else "" for c, v in values.items())
+        means = (f"{geometric_mean(v):.2f}" if v else "" for v in values.values())
         rows.append([f"**{kind}**", "", *(mean and f"**{mean}**" for mean in means)])
         for name, figures in members.items():
             cells = (f"{figures[c]:.2f}" if c in figures else "" for c in [("float32", "own"), *columns])
@@ -121,7 +116,13 @@ def encoders(record: dict[str, Any]) -> list[str]:
     return _table(["Model", "Precision", "ms", "Figure", "Notes"], rows)
 
 
+def startup(record: dict[str, Any]) -> list[str]:
+    return _table(["Model", "First process", "Later processes", "Memory, first and later", "Weights"], record["rows"])
+
+
 TABLES = {
+    "startup": startup,
+    "threads": measures,
     "generation": generation,
     "encoders": encoders,
     "precisions": precisions,
@@ -136,8 +137,25 @@ TABLES = {
 }
 
 
+def _draw_chart() -> None:
+    """Of the default precision, on whole models."""
+    records = [_load(name) for name in ("networks-avx2", "encoders", "generation")]
+    if None in records:
+        return
+    vision, text, tokens = records
+    bars = [
+        (x["group"].replace("network float32", "networks:"), x["ratio"])
+        for x in vision["groups"]
+        if "float32" in x["group"]
+    ]
+    bars += [(x["name"], x["ratio"]) for x in text["rows"] if "float32" in x["group"]]
+    chosen = (x for x in tokens["rows"] if x["precision"] == "float32" and x["case"] in ("short", "long"))
+    bars += [(f"generate: {x['model']}, {x['case']} prompt", x["ratio"]) for x in chosen]
+    chart([{"group": name, "ratio": ratio} for name, ratio in bars], text["machine"], DOCS / "speed.png")
+
+
 def main() -> None:
-    page = DOCS / "performance.md"
+    page = DOCS / "performance_tables.md"
     text = page.read_text()
     for name, make in TABLES.items():
         if (record := _load(name)) is not None:
@@ -145,6 +163,7 @@ def main() -> None:
             before, start, rest = text.partition(f"<!-- {name} -->\n")
             text = f"{before}{start}{body}\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text)
+    _draw_chart()
 
 
 if __name__ == "__main__":

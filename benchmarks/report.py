@@ -79,9 +79,8 @@ def chart(summary: list[Result], title: str, path: Path) -> None:
     )
     axes.bar_label(bars, fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(
-        xlabel="the fastest peer's time over ours", title=title, xscale="log" if axes.get_xlim()[1] > 8 else "linear"
-    )
+    figure.suptitle(title, fontsize=9)
+    axes.set(xlabel="the fastest peer's time over ours", xscale="log" if axes.get_xlim()[1] > 8 else "linear")
     axes.margins(x=0.12, y=0.01)
     axes.invert_yaxis()
     figure.savefig(path, dpi=110)

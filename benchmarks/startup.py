@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import torch_ext
+from benchmarks import report
 
 MODELS = {
     "FacebookAI/roberta-base": "AutoModel",
@@ -55,14 +56,16 @@ def in_a_new_process(name: str, contender: str, cache: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    print("| Model | First process | Later processes | Memory, first and later | Weights |\n|---|---|---|---|---|")
+    rows = []
     for name in MODELS:
         with tempfile.TemporaryDirectory() as cache:
             in_a_new_process(name, "eager", cache)  # downloads the model, and reads it into the page cache
             eager, *ours = (in_a_new_process(name, each, cache) for each in ("eager", "ours", "ours"))
-        seconds = " | ".join(f"{each['seconds'] - eager['seconds']:.1f} s" for each in ours)
+        seconds = [f"{each['seconds'] - eager['seconds']:.1f} s" for each in ours]
         memory = " and ".join(f"{each['megabytes'] - eager['megabytes']:.0f}" for each in ours)
-        print(f"| {name.partition('/')[2]} | {seconds} | {memory} MB | {eager['weights']:.0f} MB |", flush=True)
+        rows.append([name.partition("/")[2], *seconds, f"{memory} MB", f"{eager['weights']:.0f} MB"])
+        print(*rows[-1], sep="; ", flush=True)
+    report.save(report.RESULTS / "startup", rows=rows)
 
 
 if __name__ == "__main__":

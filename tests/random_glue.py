@@ -49,7 +49,7 @@ class RandomGlue:
                 for at, x in enumerate(self.values)
                 if 0 < x.dim() < 6 and 0 < x.numel() < 9000 and at not in self.inexact
             ]
-            rng.choice([*steps, self.multiply, self.experts])(rng.choice([*usable[-1:], rng.choice([0, *usable])]))
+            rng.choice([*steps, self.multiply, self.experts, self.attend_to_spans])(rng.choice([*usable[-1:], rng.choice([0, *usable])]))
 
     def given(self, sizes, dtype, is_constant=None, values=None):
         """An input or a constant, with its dimensions in any order and perhaps with gaps."""
@@ -173,7 +173,8 @@ class RandomGlue:
             self.add(f"matmul inputs=%{at},%{other}", x @ self.values[other], exact=False)
         else:
             weight = self.given([rng.choice([1, 7, 50]), x.size(-1)], rng.choice(FLOATS), True)
-            self.add(f"linear inputs=%{at} weight=%{weight}", x @ self.values[weight].float().T, exact=False)
+            line = f"linear inputs=%{at} weight=%{weight} unpacked={rng.randrange(2)}"
+            self.add(line, x @ self.values[weight].float().T, exact=False)
 
     def experts(self, at):
         x = self.values[at]
@@ -186,6 +187,26 @@ class RandomGlue:
             y[start:end] = x[start:end] @ matrix.float()
         ends = self.given([3], torch.int32, values=torch.tensor(bounds[1:]))
         self.add(f"grouped_linear inputs=%{at} weight=%{weight} ends=%{ends}", y, exact=False)
+
+    def attend_to_spans(self, _):
+        rng, length, packs_queries = self.rng, self.rng.choice([3, 12, 60]), self.rng.randrange(2)
+        spans, rows = [], 0
+        for first in rng.choices(range(length), k=rng.randint(1, 3)):
+            spans.append([rows, first, rng.randint(1, length - first)])
+            rows += spans[-1][2]
+        queries = [1, 2, rows, 5] if packs_queries else [len(spans), 2, 1, 5]
+        operands = [self.given(sizes, torch.float32) for sizes in (queries, [1, 1, rows, 5], [1, 1, rows, 5])]
+        mask = self.given([len(spans), 1, length if packs_queries else 1, length], torch.float32)
+        (q, k, v), parts = (self.values[at] for at in operands), []
+        for sample, (row, first, count) in enumerate(spans):
+            own, seen = slice(row, row + count), slice(first, first + count)
+            query, terms = q[0, :, own] if packs_queries else q[sample], self.values[mask][sample, :, :, seen]
+            scores = query @ k[0, :, own].mT / 4 + (terms[:, seen] if packs_queries else terms)
+            parts.append((scores.softmax(-1) @ v[0, :, own])[None])
+        given = self.given([len(spans), 3], torch.int64, values=torch.tensor(spans))
+        fields = f"mask=%{mask} spans=%{given} packed_queries={packs_queries} factor=0.25"
+        inputs = ",".join(f"%{at}" for at in operands)
+        self.add(f"attention inputs={inputs} {fields}", torch.cat(parts, 2 * packs_queries), exact=False)
 
     def text(self, outputs):
         lines = [f"output inputs=%{at}" + f" order={','.join(map(str, order))}" * bool(order) for at, order in outputs]

@@ -279,3 +279,20 @@ class Language(nn.Module):
 
 
 MODELS["language"] = Language
+
+
+class Padded(nn.Module):
+    """A classifier whose padded tokens are skipped."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(16, 8), nn.Linear(8, 8)])
+
+    def forward(self, x):
+        x, mask = x[:, 0], (x[:, 1, None, :, 0] > 0)
+        for layer in self.layers:
+            x = F.scaled_dot_product_attention(y := layer(x), y * 2, y.sin(), mask)
+        return x[:, 0]
+
+
+MODELS["padded"] = Padded

@@ -101,9 +101,8 @@ def test_another_torch_release_is_named_with_its_cure():
     assert "but torch 1.99 is installed" in error and "--no-build-isolation" in error
 
 
-@pytest.mark.parametrize(
-    "source", ["wheel", pytest.param("sdist", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.slow)]
-)
+@pytest.mark.pretrained
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_installs_and_runs_outside_the_checkout(source, tmp_path, monkeypatch):
     # A wheel reuses the checkout's objects. The others compile afresh, so they take one target.
     monkeypatch.setenv(
@@ -127,3 +126,22 @@ print(torch_ext._library.LIBRARY_PATH.parent.parent.name, *torch_ext._library.na
 """
     output = run_python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout
     assert output.split() == ["site", *(native.targets() if source == "wheel" else ["generic"])]
+    for example in ("classify", "chat") if source != "sdist" else ():
+        shutil.copy(ROOT / "examples" / f"{example}.py", tmp_path)
+        code = f"import runpy; runpy.run_path('{example}.py', run_name='__main__')"
+        assert "torch_ext" in run_python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_a_clang_build_loads_no_second_openmp_runtime(tmp_path):
+    settings = {"CXX": "clang++", "TORCH_EXT_TARGETS": "generic", "TORCH_EXT_BUILD_DIR": "build/clang"}
+    command = [sys.executable, "setup.py", "--quiet", "build", "--build-lib", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | settings, check=True)
+    code = r"""
+import re, torch, torch_ext
+torch.set_num_threads(2)
+runtimes = set(re.findall(r"\S*/lib[gi]?omp\S*", open("/proc/self/maps").read()))
+print(torch_ext._library.native.targets(), len(runtimes), torch_ext._library.native.threads_that_run())
+"""
+    assert run_python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path)).stdout.split() == ["['generic']", "1", "2"]

@@ -158,3 +158,15 @@ def test_assisted_decoding_gives_the_greedy_tokens():
     (fast, plain), (assistant, _) = twins("llama"), twins("llama")
     given = prompt(plain)
     assert torch.equal(generated(fast, given, assistant_model=assistant).sequences, generated(plain, given).sequences)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), *(pytest.param(*x, marks=pytest.mark.slow) for x in [("gpt2", {}), ("llama", {"num_beams": 3})])],
+)
+def test_a_long_cache_grows_in_place_with_two_captures(family, options):
+    fast, plain = twins(family)
+    for length in (6, 200):
+        cache = assert_generates_alike(fast, plain, prompt(plain, 2, length), count=40, **options).past_key_values
+    assert cache.layers[0].keys.is_contiguous() == bool(options)
+    assert report(fast).count("  Captured") == 2

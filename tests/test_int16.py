@@ -257,7 +257,7 @@ def test_another_precision_is_refused_with_the_choices():
                 call()
 
 
-@pytest.mark.slow
+@pytest.mark.pretrained
 @pytest.mark.parametrize("name", pretrained.INT16_BOUNDS)
 def test_pretrained_models_stay_within_their_bounds(name):
     model, x = pretrained.model(name), pretrained.samples(name)[1]

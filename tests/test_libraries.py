@@ -16,7 +16,7 @@ from support import ROOT, assert_near, needs_torchscript
 
 from torch_ext import optimize, report
 
-slow = pytest.mark.slow
+slow, pretrained = pytest.mark.slow, pytest.mark.pretrained
 PHOTOS = [Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.astronaut())]
 SENTENCES = ["Yes.", "A quiet and moving film.", "I have seldom been so bored for so long, and I left early.", "Fine"]
 UNCOUNTED = ("aten::conv3d", "aten::conv1d", "aten::scaled_dot_product_attention")  # so none may be left
@@ -49,12 +49,13 @@ def assert_same_answers(actual, expected):
     assert [each["score"] for each in actual] == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
+@pretrained
 def test_image_classification_pipeline():
     pipe = transformers.pipeline("image-classification", "microsoft/resnet-50")
     assert_same_answers(*before_and_after(pipe.model, lambda: pipe(PHOTOS[0])))
 
 
-@slow
+@pretrained
 def test_object_detection_pipeline():
     pipe = transformers.pipeline("object-detection", "facebook/detr-resnet-50")
     actual, expected = before_and_after(pipe.model, lambda: [found for photo in PHOTOS for found in pipe(photo)])
@@ -63,13 +64,13 @@ def test_object_detection_pipeline():
         assert ours["box"] == pytest.approx(theirs["box"], abs=1)
 
 
-@slow
+@pretrained
 def test_text_classification_pipeline():
     pipe = transformers.pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert_same_answers(*before_and_after(pipe.model, lambda: pipe(SENTENCES) + pipe(SENTENCES, batch_size=2)))
 
 
-@slow
+@pretrained
 def test_whisper_generates():
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     time = np.arange(48_000) / 16_000
@@ -80,7 +81,7 @@ def test_whisper_generates():
     assert torch.equal(*before_and_after(model, lambda: model.generate(features, **options)))
 
 
-@slow
+@pretrained
 def test_dinov2():
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     batches = [torch.randn(1, 3, 224, 224), torch.randn(2, 3, 140, 182)]
@@ -88,6 +89,7 @@ def test_dinov2():
         assert_near(*pair, 1e-5)
 
 
+@pretrained
 def test_sentence_embeddings():
     from sentence_transformers import SentenceTransformer
 
@@ -95,6 +97,7 @@ def test_sentence_embeddings():
     assert_near(*before_and_after(model, lambda: model.encode(SENTENCES, batch_size=2, convert_to_tensor=True)), 1e-5)
 
 
+@pretrained
 def test_features_of_a_timm_model():
     import timm
 
@@ -133,6 +136,9 @@ def test_yolo_predicts_with_one_graph(tmp_path, monkeypatch):
     assert len(expected) == 5
     assert_near(actual, expected, 1e-3)  # with these random weights, PyTorch's own is 1e-4 from float64
     assert "stays in Python" not in report(yolo)
+    optimize(plain.model, inplace=True)
+    boxes(plain)
+    assert "yolo.predictor = None" in report(plain.model)
 
 
 @needs_torchscript  # to import MONAI
@@ -144,7 +150,9 @@ def test_sliding_windows_over_a_volume():
     assert_near(*before_and_after(model, lambda: sliding_window_inference(volume, (16, 16, 16), 2, model)), 1e-5)
 
 
-@slow
-@pytest.mark.parametrize(("example", "answer"), [("detect", "% cat at"), ("sentiment", "NEGATIVE: I have")])
+@pretrained
+@pytest.mark.parametrize(
+    ("example", "answer"), [("chat", "torch_ext: "), ("detect", "% cat at"), ("sentiment", "NEGATIVE: I have")]
+)
 def test_example(example, answer):
     assert answer in subprocess.check_output([sys.executable, ROOT / "examples" / f"{example}.py"], text=True)

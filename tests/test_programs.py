@@ -119,3 +119,21 @@ def test_a_fused_depthwise_layer_with_a_partial_vector_is_right_on_many_threads(
     for threads in (2, 3, 5, 9):
         torch.set_num_threads(threads)
         assert_near(ops.run_program("\n".join(lines), [x], [expand, depthwise])[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_unpacked_weights_give_the_same_bits_on_any_threads(target, dtype, is_transposed):
+    text = "torch_ext program 3\ninput\nconstant\nconstant\nlinear inputs=%0 weight=%1 bias=%2 unpacked=1\noutput inputs=%3"
+    weight, bias = (torch.randn(1030, 530).T if is_transposed else torch.randn(530, 1030)).to(dtype), torch.randn(530)
+    native.guard_outputs("after")
+    try:
+        for rows in (1, 3, 21, 131):
+            x, results = torch.randn(rows, 1030), []
+            for threads in (1, 3):
+                torch.set_num_threads(threads)
+                results += ops.run_program(text, [x], [weight, bias])
+            assert_same(*results)
+            assert_near(results[0], x.double() @ weight.double().T + bias)
+    finally:
+        native.guard_outputs("")

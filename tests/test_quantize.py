@@ -132,7 +132,7 @@ def test_the_file_is_a_quarter_of_the_float_one():
     assert size(quantize(model, [x])) < 0.26 * size(optimize(model, (x,)))
 
 
-@pytest.mark.slow
+@pytest.mark.pretrained
 @pytest.mark.parametrize("name", pretrained.CLASSIFIERS)
 def test_pretrained_models_are_as_accurate_as_in_onnx_runtime(name):
     from benchmarks import accuracy  # no quick test needs ONNX Runtime, which lags behind new Pythons

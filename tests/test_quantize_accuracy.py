@@ -358,7 +358,7 @@ def test_a_trained_model_keeps_its_own_scales(train):
     assert_same(fresh(x), actual)
 
 
-@pytest.mark.slow
+@pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["minilm", "dinov2_small"])
 def test_the_features_of_a_transformer_keep_their_direction(name):
     model, (calibration, test) = pretrained.model(name), pretrained.samples(name)
@@ -368,7 +368,7 @@ def test_the_features_of_a_transformer_keep_their_direction(name):
         assert F.cosine_similarity(pooled(small(test)), pooled(model(test))).min() >= 0.995
 
 
-@pytest.mark.slow
+@pytest.mark.pretrained
 def test_a_sentiment_classifier_keeps_its_answers():
     import transformers
 
@@ -383,7 +383,7 @@ def test_a_sentiment_classifier_keeps_its_answers():
     assert sum(same) >= 0.99 * len(same) and int8_layers(pipe.model) >= 6
 
 
-@pytest.mark.slow
+@pytest.mark.pretrained
 def test_a_bound_holds_on_other_photographs():
     model, (calibration, test) = pretrained.model("microsoft/resnet-50"), pretrained.samples("microsoft/resnet-50")
     small = quantize(model, calibration.split(4), max_error=0.03)

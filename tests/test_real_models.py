@@ -62,10 +62,8 @@ def test_segmentation_model(name):
 
 
 def test_hugging_face_model():
-    try:
-        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    except OSError as error:
-        pytest.skip(f"cannot download the model: {error}")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])
+    model = ready(transformers.ResNetForImageClassification(config))
     fast = optimize(model, example_kwargs={"pixel_values": torch.randn(1, 3, 224, 224)})
     x = torch.randn(2, 3, 97, 120)
     assert_near(fast(pixel_values=x).logits, model(pixel_values=x).logits.detach(), 1e-5)

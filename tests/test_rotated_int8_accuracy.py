@@ -10,7 +10,7 @@ from benchmarks import models, pretrained
 from torch_ext import optimize
 from torch_ext._library import native
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_grad")]
+pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("no_grad")]
 TARGETS = ("", "emulated")  # this CPU's best, and one with a dot product of bytes
 
 

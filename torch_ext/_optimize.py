@@ -14,14 +14,33 @@ def optimize(
     precision: str = "float32",
     fallback: str = "warn",
 ) -> torch.nn.Module:
-    """Puts a model's layers on our kernels. `example_inputs` is a tuple of positional arguments.
+    """Makes a model run on torch_ext's kernels.
 
-    With `inplace=True` the model itself gets faster, and is returned. An example only warms it up.
-    Otherwise the result is a new module, which can be scripted and exported. `model` must then be in eval mode, and
-    is left untouched. `torch_ext.report` says what was fused, what was left to PyTorch, and why.
+    Args:
+        model: A module on the CPU. It must be in eval mode if an example is given.
+        example_inputs: The positional arguments of one call, as a tuple. A copy needs an example. In place, an example
+            only warms the model up.
+        example_kwargs: The keyword arguments of that call.
+        inplace: If true, the model itself gets faster, and keeps its class and methods. Its first call compiles it.
+            Otherwise the model is left untouched, and you get a copy that can be scripted and exported.
+        precision: "float32" matches PyTorch's results. "int16" rounds the operands of matrix multiplications to 16
+            bits wherever that is faster. "int8" also rounds the weights of linear layers and embeddings to 8 bits.
+            None of them needs data.
+        fallback: With "warn", PyTorch runs the layers that our kernels cannot, and `report` lists them. With
+            "error", such a layer raises.
 
-    `precision="int16"` rounds the operands of matrix multiplications to 16 bits wherever that is faster.
-    `precision="int8"` also rounds the weights of linear layers and embeddings to 8 bits. Neither needs data.
+    Returns:
+        The model itself if `inplace` is true, and otherwise the copy.
+
+    Raises:
+        TypeError: The model is no `torch.nn.Module`, or is already TorchScript.
+        ValueError: An option is unknown, a copy has no example, or the model is in training mode or not on the CPU.
+        RuntimeError: `fallback` is "error", and a layer would run in PyTorch. In place, the model's call raises it.
+
+    Example:
+        >>> model = torch.nn.Linear(8, 4).eval()
+        >>> fast = torch_ext.optimize(model, inplace=True)
+        >>> result = fast(torch.randn(2, 8))
     """
     # torch.export and Dynamo take seconds to import.
     from torch_ext._frontend.observe import cloned
@@ -57,7 +76,22 @@ def optimize(
 
 
 def restore(model: torch.nn.Module) -> torch.nn.Module:
-    """Undoes `optimize(model, inplace=True)`, and returns the model."""
+    """Undoes `optimize` or `quantize` with `inplace=True`, and frees the memory that they took.
+
+    Args:
+        model: The module that was optimized. Any other module is left as it is.
+
+    Returns:
+        The same module, which now runs in PyTorch again.
+
+    Raises:
+        TypeError: The model is no `torch.nn.Module`.
+        ValueError: It is a copy that `optimize` or `quantize` returned.
+
+    Example:
+        >>> model = torch_ext.optimize(torch.nn.Linear(8, 4).eval(), inplace=True)
+        >>> plain = torch_ext.restore(model)
+    """
     from torch_ext._runtime.in_place import release
 
     if not isinstance(model, torch.nn.Module):

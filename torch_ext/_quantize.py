@@ -55,13 +55,29 @@ def quantize(
     max_error: float | None = None,
     calibration: str = "auto",
 ) -> torch.nn.Module:
-    """Like `optimize`, in exact int8. The result takes and returns float tensors.
+    """Calibrates a model on your data, and makes it run in int8. The result takes and returns float tensors.
 
-    Each of `batches` is a tensor, a tuple of inputs, an (input, label) pair or a mapping of keyword arguments.
-    `batches` may instead be a function of no arguments that calls the model. In place, its result is judged.
-    Layers move to int16 or float32 until each output is within a relative error of the model's on those batches:
-    `max_error`, or by default 10%, and 3% for a transformer.
-    `keep_float` names submodules that stay in float32. `calibration="minmax"` clips no value that the batches give.
+    Args:
+        model: A module on the CPU, in eval mode.
+        batches: A few dozen real inputs. Each batch is a tensor, a tuple of inputs, an (input, label) pair or a
+            mapping of keyword arguments. It may instead be a function of no arguments that calls the model in any way.
+        keep_float: The names of submodules that stay in float32, as `named_modules()` gives them.
+        progress: Whether to print how far calibration has come.
+        inplace: If true, the model itself is quantized. Otherwise you get a copy that can be scripted and exported.
+        max_error: Layers move to wider types until each output is within this relative error of the model's on the
+            batches. The default is 10%, and 3% for a model with attention.
+        calibration: "auto" clips rare values where that lowers the error. "minmax" clips none.
+
+    Returns:
+        The model itself if `inplace` is true, and otherwise the copy. `report` lists the precision of each layer.
+
+    Raises:
+        TypeError: The model is no `torch.nn.Module`, or `batches` is a single batch.
+        ValueError: An option is unknown, there is no batch, or the first one does not fit `forward`.
+
+    Example:
+        >>> model = torch.nn.Conv2d(3, 8, 3).eval()
+        >>> small = torch_ext.quantize(model, [torch.randn(4, 3, 16, 16) for _ in range(4)], max_error=0.05)
     """
     # torch.export takes a second to import.
     from torch_ext._frontend.copying import independent_copy

@@ -4,8 +4,22 @@ import torch
 
 
 def report(model: torch.nn.Module) -> str:
-    """For any result of `optimize` or `quantize`: the share on our kernels, what costs most of the rest, and which
-    calls fell back at run time. Then, graph by graph, what was fused, what was left to PyTorch, and why.
+    """Says how much of a model runs on torch_ext, what is left to PyTorch and why, and what you can do about it.
+
+    Args:
+        model: Any result of `optimize` or `quantize`. In place, the report covers the calls that it has had so far.
+
+    Returns:
+        Text. Its first three lines give the share of all work on our kernels, the costliest of the rest, and the calls
+        that fell back to PyTorch. Then come advice, and each graph's layers.
+
+    Raises:
+        TypeError: The model is no `torch.nn.Module`.
+        ValueError: It is no result of `optimize` or `quantize`, or has been restored.
+
+    Example:
+        >>> fast = torch_ext.optimize(torch.nn.Linear(8, 4).eval(), (torch.randn(2, 8),))
+        >>> text = torch_ext.report(fast)
     """
     from torch_ext._frontend.copying import ACCELERATOR
     from torch_ext._runtime.advice import advice_for

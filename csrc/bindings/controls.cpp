@@ -20,7 +20,7 @@
 #include "ops/settings.h"
 #include "ops/targets.h"
 
-// Declared here, since clang-tidy has no omp.h.
+// Of the runtime that PyTorch has loaded, as in threads.cpp.
 extern "C" int omp_pause_resource_all(int kind);
 
 namespace torch_ext::controls {

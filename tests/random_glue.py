@@ -49,7 +49,9 @@ class RandomGlue:
                 for at, x in enumerate(self.values)
                 if 0 < x.dim() < 6 and 0 < x.numel() < 9000 and at not in self.inexact
             ]
-            rng.choice([*steps, self.multiply, self.experts, self.attend_to_spans])(rng.choice([*usable[-1:], rng.choice([0, *usable])]))
+            rng.choice([*steps, self.multiply, self.experts, self.attend_to_spans])(
+                rng.choice([*usable[-1:], rng.choice([0, *usable])])
+            )
 
     def given(self, sizes, dtype, is_constant=None, values=None):
         """An input or a constant, with its dimensions in any order and perhaps with gaps."""

@@ -287,12 +287,13 @@ class Padded(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList([nn.Linear(16, 8), nn.Linear(8, 8)])
+        self.head = nn.Linear(8, 3)
 
     def forward(self, x):
         x, mask = x[:, 0], (x[:, 1, None, :, 0] > 0)
         for layer in self.layers:
             x = F.scaled_dot_product_attention(y := layer(x), y * 2, y.sin(), mask)
-        return x[:, 0]
+        return self.head(x[:, 0])
 
 
 MODELS["padded"] = Padded

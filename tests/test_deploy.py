@@ -75,6 +75,7 @@ def test_aot_inductor(fast, tmp_path):
     assert_near(torch._inductor.aoti_load_package(package)(OTHER), fast(OTHER))
 
 
+@pytest.mark.slow
 def test_cpp_program_runs_a_saved_model_without_python(tmp_path):
     # LibTorch still loads TorchScript where Python no longer makes it.
     models = {

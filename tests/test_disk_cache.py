@@ -3,14 +3,13 @@
 import errno
 import importlib
 import os
-import subprocess
 import sys
 import warnings
 
 import pytest
 import torch
 from networks import assert_same_behaviour
-from support import ROOT
+from support import ROOT, run_python
 
 from torch_ext import optimize, report, restore
 from torch_ext._runtime import disk_cache
@@ -86,17 +85,16 @@ def test_an_entry_serves_other_weights_and_sizes(cache):
 
 
 def test_an_entry_serves_another_process_in_another_folder(cache):
-    assert not is_loaded(cache)
-    (moved := cache.parent / "moved").mkdir()
-    (moved / "cached_model.py").write_text(f"# One more line.\n{SOURCE}")
     script = """import cached_model, torch, torch_ext
 model, x = cached_model.Net().eval(), torch.randn(5, 8)
 with torch.no_grad():
     expected = model(x)
     torch.testing.assert_close(torch_ext.optimize(model, inplace=True)(x), expected)
 print(torch_ext.report(model))"""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    assert b"Loaded from" in subprocess.check_output([sys.executable, "-c", script], cwd=moved, env=environment)
+    for folder, source in (("built", SOURCE), ("moved", f"# One more line.\n{SOURCE}")):
+        (place := cache.parent / folder).mkdir()
+        (place / "cached_model.py").write_text(source)
+        assert ("Loaded from" in run_python(script, cwd=place, PYTHONPATH=str(ROOT)).stdout) == (folder == "moved")
 
 
 @pytest.mark.parametrize("edit", EDITS)

@@ -40,7 +40,7 @@ def torchrun(ranks):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_torchrun(ranks):
     assert launch(torchrun(ranks), "all") == ranks
 

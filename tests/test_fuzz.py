@@ -15,12 +15,13 @@ def test_seeded_fuzz():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_seeded_models():
+@pytest.mark.parametrize("count", [30, pytest.param(200, marks=pytest.mark.slow)])
+def test_seeded_models(count):
     counts = Counter()
-    for seed in range(80):
+    for seed in range(count):
         graph_fuzz.run_model(seed, counts, boost=6)
-    assert counts["whole"] > 50 and counts["backend"] - counts["backend left a graph"] > 5 and counts["export"] > 0
-    assert counts["in place"] > 0
+    assert counts["whole"] > count * 5 / 8 and counts["backend"] - counts["backend left a graph"] > count / 16
+    assert counts["export"] > 0 and counts["in place"] > 0
     assert counts["refused calls"] < counts["calls"] / 10
 
 
@@ -48,8 +49,9 @@ def test_the_fuzzer_covers_every_operator():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_seeded_actions_on_a_model_in_place():
+@pytest.mark.parametrize("sequences", [40, pytest.param(300, marks=pytest.mark.slow)])
+def test_seeded_actions_on_a_model_in_place(sequences):
     counts = Counter()
-    for seed in range(0, 120, in_place_fuzz.SEQUENCES_PER_MODEL):
+    for seed in range(0, sequences, in_place_fuzz.SEQUENCES_PER_MODEL):
         in_place_fuzz.run_model(seed, counts)
     assert counts["on our kernels"] > 0.9 * counts["actions"]

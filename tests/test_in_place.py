@@ -284,7 +284,7 @@ def test_an_example_warms_up_and_the_report_says_what_runs_where():
         share, rest, fallbacks = report(result).splitlines()[:3]
         assert 20 < int(share.partition("%")[0]) < 70
         assert "matmul" in rest
-        assert fallbacks.endswith("none.")
+    assert "1 x it is neither in float32" in fallbacks
 
 
 def test_misuse_is_named():

@@ -113,7 +113,7 @@ def test_max_error_holds_for_a_model_that_adds_its_results_to_its_argument():
 @both_forms
 def test_a_result_without_tensors_is_refused(inplace):
     with pytest.raises(ValueError, match="returns no tensor"):
-        quantized(Lambda(lambda self, x: self.net(x).tolist(), net=network()), images(), inplace=inplace)
+        quantized(Lambda(lambda self, x: self.net(x).sum((2, 3)).tolist(), net=network()), images(), inplace=inplace)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

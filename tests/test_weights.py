@@ -119,7 +119,7 @@ ALIASES = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("made_first", [False, True])
+@pytest.mark.parametrize("made_first", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_writes_through_an_alias_that_is_kept_are_followed(form, made_first, monkeypatch):
     for alias in ALIASES.values():
         model, fast = FORMS[form]()

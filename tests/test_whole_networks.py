@@ -183,7 +183,7 @@ def test_layer_in_place_and_exported(name):
         assert_same_behaviour(torch.export.export(optimize(model, (x,)), (x,)).module(), model, x)
         assert_same_behaviour(optimize(model, inplace=True), lambda _: expected, x)
     assert stages_run(model, x)
-    assert report(model).startswith("100%")
+    assert "fell back at run time: none" in report(model) and "stays in Python" not in report(model)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -5,6 +5,7 @@ Each is imported when it is first used, since Dynamo and export take seconds to 
 
 import functools
 import importlib
+import types
 from typing import Any
 
 import torch
@@ -156,3 +157,11 @@ def function_modes() -> list[Any]:
     """Whether `__torch_function__` is on, and the types of its modes, with the device of those that set one."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return [torch._C._is_torch_function_enabled(), *((type(mode), getattr(mode, "device", None)) for mode in modes)]
+
+
+def forget_traced_tensors(output: Any) -> None:
+    """Dynamo's record of a frame holds weak references to them, which would stop `swap_tensors`."""
+    from torch._dynamo import convert_frame
+
+    if clear := getattr(convert_frame, "clear_compile_context_weakrefs", None):
+        clear(types.SimpleNamespace(output_graph_for_cleanup=output), None)

@@ -121,6 +121,7 @@ class _Recorder:
             used = {*self.bytecode.co_names, *re.findall(r"G\['(\w+)'\]", " ".join(step.code for step in self.steps))}
             given = output.global_scope.items()
             self.global_names = {n: x for n, x in given if n in {*used, "__builtins__"} and GRAPH_PREFIX not in n}
+        compat.forget_traced_tensors(output)
         raise _Finished
 
     def run(self, name: str, *call: Any, dynamic: bool | None) -> None:

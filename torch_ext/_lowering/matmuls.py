@@ -90,7 +90,7 @@ def _single_operator(like: fx.Node, a: Any, b: Any) -> fx.Node:
     rank = len(nodes.shape(a))
     require(
         rank == len(nodes.shape(b)) >= 3 and nodes.shape(a)[:-2] == nodes.shape(b)[:-2],
-        "its input may have another dtype in another call",
+        "it is neither in float32 in every call, nor a batch of matrices",
     )
     flat = [_merged(like, each, 0, rank - 2) for each in (a, b)]
     product = nodes.add(like, ops.bmm.default, *flat, sizes=(nodes.shape(flat[0])[0], *nodes.shape(like)[-2:]))

@@ -23,6 +23,7 @@ from torch_ext._passes.unread_tokens import index_of, one_token
 
 aten = torch.ops.aten
 HEADS = (0, 2)  # the dimensions of samples and of tokens in attention's operands
+MASK_VIEWS = (aten.slice.Tensor, aten.unsqueeze.default, aten.expand.default)
 PACKED = (1, sympy.Symbol("needed_tokens", integer=True, nonnegative=True))
 
 
@@ -54,11 +55,15 @@ def _size_before(before: fx.Node, size: Any) -> Any:
     return holder and nodes.size_of(before, holder, nodes.shape(holder).index(size))
 
 
-def _whole_mask(attention: fx.Node) -> Any:
-    """A last block takes one query's row of the mask that the others have."""
-    mask = nodes.arguments(attention)["mask"]
-    is_row = nodes.calls(mask, aten.slice.Tensor) and mask.kwargs["dim"] == 2
-    return nodes.first_input(mask) if is_row and isinstance(nodes.first_input(mask), fx.Node) else mask
+def _hoist(node: fx.Node) -> None:
+    """Each layer may take its own view of one mask. Those move up, so that all masks are known before the first."""
+    is_view = nodes.calls(node, *MASK_VIEWS) and not facts(node).fence
+    if node.op == "call_function" and (is_view or nodes.is_size_query(node)) and node.all_input_nodes:
+        for source in node.all_input_nodes:
+            _hoist(source)
+        place = max([*node.all_input_nodes, *node.graph.find_nodes(op="placeholder")])
+        if place.next is not node:
+            place.append(node)
 
 
 def _view(like: fx.Node, kind: str, value: Any, sizes: Any, **fields: Any) -> fx.Node:
@@ -87,7 +92,7 @@ class _Packing:
     """What `_needed_tokens` has found in a call."""
 
     def __init__(self, attentions: list[fx.Node], sizes: list[Any], read: list[int], before: fx.Node) -> None:
-        pairs = dict.fromkeys((_whole_mask(each), int(bool(each.kwargs.get("decomposed")))) for each in attentions)
+        pairs = dict.fromkeys((each.kwargs["mask"], int(bool(each.kwargs.get("decomposed")))) for each in attentions)
         masks, true_hides = map(list, zip(*pairs, strict=True))
         self.extent, self._length = _extent(_keys(attentions[0])), sizes[1]
         with before.graph.inserting_before(before):
@@ -140,7 +145,10 @@ def _reads_of(node: fx.Node, axes: Axes, attentions: list[fx.Node], movable: set
 def skip_padded_tokens(graph: fx.Graph) -> None:
     if len(attentions := list(filter(_is_masked_attention, graph.nodes))) < 2:
         return
-    extent, last_mask = _extent(_keys(attentions[-1])), max(map(_whole_mask, attentions))
+    masks = [nodes.arguments(each)["mask"] for each in attentions]
+    for mask in masks:
+        _hoist(mask)
+    extent, last_mask = _extent(_keys(attentions[-1])), max(masks)
     attentions = [each for each in attentions if each > last_mask and _extent(_keys(each)) == extent]
     if not attentions or extent[1] == 1:
         return

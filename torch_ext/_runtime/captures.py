@@ -96,7 +96,7 @@ class Captures:
         """By the capture that the call follows furthest."""
         failures = [(each.guards.check(call) or 0, each.guards) for each in self._ready]
         index, guards = max(failures, key=lambda failure: failure[0], default=(0, None))
-        return guards and guards.subject(index)
+        return guards.subject(index) if guards else None
 
     def add_renamed(self, call: dict[str, Any], in_pytorch: Any) -> bool:
         """False unless the call differs from an earlier one only in the name by which it picks some submodules."""

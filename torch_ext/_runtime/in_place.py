@@ -151,7 +151,7 @@ class Accelerator:
         if result is not MISSED:
             return result
         if cause == RAISED:  # it raises, or handles the error, just as the model does
-            result = _call_in_pytorch(**call)
+            result = _call_in_pytorch(module, args, kwargs, with_hooks)
             self._fall_back(cause, warns=False)
             return result
         try:

@@ -43,7 +43,7 @@ def key_of(module: nn.Module) -> str:
 
 
 def _rows(graph: fx.Graph) -> list[Any]:
-    index = {node: _Reference(place) for place, node in enumerate(graph.nodes)}
+    index: Any = {node: _Reference(place) for place, node in enumerate(graph.nodes)}
     return [
         (node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), index.__getitem__), facts(node))
         for node in graph.nodes

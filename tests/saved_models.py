@@ -290,7 +290,7 @@ class Padded(nn.Module):
         self.head = nn.Linear(8, 3)
 
     def forward(self, x):
-        x, mask = x[:, 0], (x[:, 1, None, :, 0] > 0)
+        x, mask = x[:, 0].float(), x[:, 1, None, :, 0].float() > 0
         for layer in self.layers:
             x = F.scaled_dot_product_attention(y := layer(x), y * 2, y.sin(), mask)
         return self.head(x[:, 0])

@@ -1,6 +1,7 @@
 """Records one module as a graph of ATen's operators, dynamic in batch and size."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,10 +101,16 @@ def _graph_of(program: ExportedProgram) -> fx.Graph:
     return without_identities(graph)
 
 
+def _keeps_all(node: fx.Node) -> bool:
+    """As the first index of x[:, 0] does."""
+    bounds = [node.kwargs.get(name, "other") for name in ("start", "end", "step")]
+    return bounds in ([0, sys.maxsize, 1], [None, None, 1])
+
+
 def _doubt_sizes_behind_slices(graph: fx.Graph) -> None:
     for node in graph.nodes:
         source = nodes.first_input(node)
-        if nodes.packet(node) is not None and nodes.label(node) in ("slice", *SLICERS):
+        if nodes.packet(node) is not None and nodes.label(node) in ("slice", *SLICERS) and not _keeps_all(node):
             dim = nodes.arguments(node).get("dim")
             sizes = [nodes.sizes(source)[dim]] if isinstance(dim, int) else nodes.sizes(source)
             facts(node).sure_sizes = all(map(nodes.is_fixed, sizes)) and node.all_input_nodes == [source]

@@ -318,7 +318,10 @@ def has_effect(node: fx.Node) -> bool:
 
 
 def remove_unused(graph: fx.Graph) -> None:
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or has_effect(node))
+    """FX's own function asks every node for its effects, which took a quarter of the passes' time."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output") and not has_effect(node):
+            graph.erase_node(node)
 
 
 def map_constants(node: fx.Node, function: Callable[[str, Tensor], Any]) -> None:

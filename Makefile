@@ -49,14 +49,14 @@ test-matrix: .venv/ready
 # Left to itself, NumPy's OpenBLAS picks its best kernels.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 RESULTS := build/benchmarks
-NETWORKS := networks --no-inductor --filter '^(?!.*(batch 8|others|trained|int8 attention))' --rounds 5
+networks = networks --no-inductor --filter '^network $(1)(?!.*(batch 8|others|trained|int8 attention))' --rounds 5
 
 bench: build .venv/peers
 	$(BENCH) $(ARGS)
 
 # Measures what docs/performance_tables.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
-	$(BENCH) $(NETWORKS) --output $(RESULTS)/networks
+	$(BENCH) $(call networks,) --output $(RESULTS)/networks
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
@@ -71,7 +71,8 @@ bench-manual: build .venv/peers
 
 # ONNX Runtime picks its own ISA, so this needs a CPU without AVX-512.
 bench-manual-avx2: build .venv/peers
-	$(BENCH) $(NETWORKS) --output $(RESULTS)/networks-avx2
+	$(BENCH) $(call networks,float32) --output $(RESULTS)/networks-float32
+	$(BENCH) $(call networks,int) --output $(RESULTS)/networks-avx2
 	$(BENCH) --output $(RESULTS)/operators-avx2
 	$(BENCH).manual
 

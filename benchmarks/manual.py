@@ -86,7 +86,13 @@ def networks(record: dict[str, Any]) -> list[str]:
             cells = (f"{figures[c]:.2f}" if c in figures else "" for c in [("float32", "own"), *columns])
             rows.append([name, *cells])
     header = ["Network", "float32, ms", "over peers", "int16 over our float32", "over peers"]
-    return _table([*header, "int8 over our float32", "over peers"], rows)
+    measured = [
+        column
+        for column in zip([*header, "int8 over our float32", "over peers"], *rows, strict=True)
+        if any(column[1:])
+    ]
+    first, *others = zip(*measured, strict=True)
+    return _table(first, others)
 
 
 def precisions(record: dict[str, Any]) -> list[str]:
@@ -132,6 +138,7 @@ TABLES = {
     "libraries": libraries,
     "engine": measures,
     "resources": measures,
+    "networks-float32": networks,
     "networks-avx2": networks,
     "operators-avx2": operators,
 }
@@ -139,7 +146,7 @@ TABLES = {
 
 def _draw_chart() -> None:
     """Of the default precision, on whole models."""
-    records = [_load(name) for name in ("networks-avx2", "encoders", "generation")]
+    records = [_load(name) for name in ("networks-float32", "encoders", "generation")]
     if None in records:
         return
     vision, text, tokens = records

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from networks import Lambda, assert_same_behaviour, operators_run, stages_run
+from support import IS_OLD_TORCH
 from torch import nn
 
 from torch_ext import optimize, profile, report
@@ -72,6 +73,7 @@ def test_another_adapter_of_one_shape_needs_no_capture(factor, expected):
     assert captures(fast) == expected
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="peft refuses the torchao that this torch needs")
 def test_peft_switches_adapters_without_a_capture():
     import peft
 

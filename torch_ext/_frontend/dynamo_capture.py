@@ -180,5 +180,5 @@ def capture(call: dict[str, Any], name: str, frees_sizes: bool) -> Capture:
         return Capture(*parts, literals if is_harmless else None, recorder.frame.codes, is_portable)
     finally:
         compat.reset_code(recorder.entry.__code__)
-        recorder.entry.__globals__.clear()
+        recorder.entry.__globals__.update(dict.fromkeys(recorder.entry.__globals__))  # Dynamo deletes some names later
         vars(recorder).clear()

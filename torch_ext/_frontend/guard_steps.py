@@ -89,7 +89,13 @@ class _Tree:
 
     def add(self, guard: Any) -> None:
         kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
-        place, value = self.place_of(guard.originating_source)
+        source = guard.originating_source
+        if kind == "HASATTR" and "attr" not in options:  # older torch names the attribute itself
+            source = source if hasattr(source, "member") else source.base
+            if not hasattr(source, "member"):  # a function's code
+                return
+            source, options = source.base, {"attr": source.member}
+        place, value = self.place_of(source)
         if kind == "DUPLICATE_INPUT":
             self.aliases.append(f"{guard.name} is {compat.path_of(options['source_b'])}")
         elif kind == "TENSOR_MATCH" and not compat.dynamo_guards.match_on_id_for_tensor(guard):

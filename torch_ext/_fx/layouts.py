@@ -5,6 +5,7 @@ from collections import UserString
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -42,7 +43,9 @@ def _general_size(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     hints, expression = hints_of(size.node.shape_env), size.node.expr
-    return int(expression.xreplace({symbol: max(2, hints.get(symbol, 2)) for symbol in expression.free_symbols}))
+    return int(
+        expression.xreplace({each: sympy.Integer(max(2, hints.get(each, 2))) for each in expression.free_symbols})
+    )
 
 
 def memory_order(tensor: Tensor) -> Order:

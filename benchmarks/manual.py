@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance_tables.md, and the README's chart, from the benchmarks' JSON: `python -m benchmarks.manual`.
+"""Writes docs/performance_tables.md and the README's chart from the benchmarks' JSON: `python -m benchmarks.manual`.
 
 A table stands between `<!-- name -->` and `<!-- end -->`. One whose `build/benchmarks/<name>.json` is missing is kept.
 """

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_step_copies_no_cache_and_needs_no_new_capture(models):
         assert_near(step(models[0], ours, seed, 1 + seed % 2), step(models[1], theirs, seed, 1 + seed % 2))
         addresses.append(ours.keys.data_ptr())
     assert_near(ours.keys, theirs.keys)
-    assert sum(old != new for old, new in zip(addresses, addresses[1:], strict=False)) <= 4
+    assert sum(old != new for old, new in itertools.pairwise(addresses)) <= 4
     assert report(models[0]).count("runs as one graph") == 1
 
 

@@ -39,7 +39,8 @@ def test_a_docstrings_example_runs(name):
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", path.read_text()):
-        assert (target := path.parent / (file or path.name)).exists()
+        target = path.parent / (file or path.name)
+        assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file

@@ -124,7 +124,8 @@ def test_a_fused_depthwise_layer_with_a_partial_vector_is_right_on_many_threads(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_unpacked_weights_give_the_same_bits_on_any_threads(target, dtype, is_transposed):
-    text = "torch_ext program 3\ninput\nconstant\nconstant\nlinear inputs=%0 weight=%1 bias=%2 unpacked=1\noutput inputs=%3"
+    layer = "linear inputs=%0 weight=%1 bias=%2 unpacked=1"
+    text = f"torch_ext program 3\ninput\nconstant\nconstant\n{layer}\noutput inputs=%3"
     weight, bias = (torch.randn(1030, 530).T if is_transposed else torch.randn(530, 1030)).to(dtype), torch.randn(530)
     native.guard_outputs("after")
     try:

@@ -40,8 +40,8 @@ std::vector<Tensor> needed_tokens(at::TensorList masks, at::IntArrayRef true_hid
     checks.dtype("mask", mask, {at::kFloat, at::kBool});
   }
   const auto made = [&](c10::SymIntArrayRef sizes) { return new_output(checks.op, masks[0], sizes, at::kLong); };
-  const Tensor samples = made({batch * length}), positions = made({batch * length});
-  const Tensor spans = made({batch, 3}), rows = made({batch, length});
+  const Tensor samples = made({batch * length}), positions = made({batch * length}), spans = made({batch, 3});
+  const Tensor rows = made({std::move(batch), std::move(length)});
   if (!masks[0].is_cpu()) return {samples, positions, spans, rows};
 
   const int64_t tokens = rows.size(1);

@@ -24,6 +24,7 @@ Tensor without_padding(const Tensor& list) {
 std::vector<Tensor> run(const std::shared_ptr<const ProgramText>& text, std::vector<Tensor> inputs,
                         at::TensorList weights, at::IntArrayRef sizes) {
   std::vector<void*> data;
+  data.reserve(2 * inputs.size());
   for (const Tensor& input : inputs) data.push_back(const_cast<void*>(input.const_data_ptr()));
   const CachedProgram cached(text, inputs, weights);
   for (const int64_t index : cached.program().padded_inputs) {

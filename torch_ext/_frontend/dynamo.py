@@ -111,6 +111,8 @@ def _run_fake(sizes: FreeSizes, repeats: Any, target: Any, args: Any, kwargs: An
             args, kwargs = pytree.tree_map_only(torch.SymBool, bool, (args, kwargs))  # a flag, such as `is_causal`
 
     def run() -> Any:
+        if target in DECOMPOSED and not kwargs:  # older torch cannot run these on fakes
+            return DECOMPOSED[target](*args)
         return _without_unrolling(target, args, kwargs) or call(args, kwargs)
 
     return repeats(target, args, kwargs, partial(sizes.in_general, target, args, run))
@@ -183,8 +185,7 @@ class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if any(target is each for each in AUTOCAST):  # it is off, and stays so
             return None
-        function = target if kwargs else DECOMPOSED.get(target, target)
-        return self._run(target, args, kwargs, lambda args, kwargs: function(*args, **kwargs))
+        return self._run(target, args, kwargs, lambda args, kwargs: target(*args, **kwargs))
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         # A fake may be contiguous where the real tensor is not.

@@ -17,7 +17,7 @@ def tensor_kind(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def strides_of(tensor: Tensor) -> Any:
-    """PyTorch counts a size of 0 as 1 in strides, and the conditions that Dynamo derives from a larger tensor do not."""
+    """PyTorch counts a size of 0 as 1 in strides, and conditions that were traced on a larger tensor do not."""
     if tensor.numel() or not tensor.is_contiguous():
         return tensor.stride()
     return [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]

@@ -27,7 +27,7 @@ class Step(NamedTuple):
     code: str
 
 
-TYPE, IDENTITY = ("is", "type({})"), ("is", "{}")
+TYPE, IDENTITY, KEY_ORDER = ("is", "type({})"), ("is", "{}"), ("equals", "list({})")
 CHECKS: dict[str, list[Any]] = {
     "TYPE_MATCH": [TYPE],
     **{f"{name}_MATCH": [IDENTITY] for name in ("ID", "FUNCTION", "CLASS", "MODULE", "BUILTIN", "BOOL", "NONE")},
@@ -41,16 +41,17 @@ CHECKS: dict[str, list[Any]] = {
     "SEQUENCE_LENGTH": [TYPE, ("equals", "len({})")],
     "EMPTY_NN_MODULE_HOOKS_DICT": [("equals", "len({})")],
     "DICT_KEYS_MATCH": [("equals", "set({})")],
-    "MAPPING_KEYS_CHECK": [("equals", "list({})")],
+    **{name: [KEY_ORDER] for name in ("MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH")},
+    "NATIVE_METHOD_MATCH": [("equals", "{}")],
     "DICT_VERSION": [("equals", "dict({})")],
     "TUPLE_ITERATOR_LEN": [TYPE, ("equals", "___tuple_iterator_len({})")],
     "RANGE_ITERATOR_MATCH": [TYPE, ("equals", "___normalize_range_iter({})")],
 }
-KEY_ORDER = ("equals", "list({})")
 # `process_state` covers these, or no capture runs where they would fail.
 OF_THE_PROCESS = (
     *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"),
     *("DEFAULT_DEVICE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+    *("FX_ANNOTATION", "NO_TANGENT_MATCH", "FAKE_TENSOR_MATCH"),
 )
 
 
@@ -100,11 +101,13 @@ class _Tree:
             self.aliases.append(f"{guard.name} is {compat.path_of(options['source_b'])}")
         elif kind == "TENSOR_MATCH" and not compat.dynamo_guards.match_on_id_for_tensor(guard):
             place.checks |= dict.fromkeys(self._tensor_checks(guard, value))
-        elif kind == "CLOSURE_MATCH" and type(value) is FunctionType:
+        elif kind in ("CLOSURE_MATCH", "FUNCTION_CODE_MATCH") and type(value) is FunctionType:
             place.checks |= dict.fromkeys([("is", "{}.__code__"), ("once", "{}")])
         elif kind in ("TENSOR_MATCH", "CLOSURE_MATCH") or value is None or type(value) in (bool, CodeType):
             place.checks[IDENTITY] = None
-        elif kind in CHECKS and all(type(options.get(name)) in (str, int, type(None)) for name in ("key", "attr")):
+        elif kind in CHECKS and all(
+            type(options.get(name)) in (str, bytes, int, type(None)) for name in ("key", "attr")
+        ):
             place.checks |= {(how, code.format("{}", **options)): None for how, code in CHECKS[kind]}
             if isinstance(value, Tensor):  # a weight, whose fingerprint tells of later changes
                 place.checks["once", "({}.shape, {}.stride(), {}.dtype, {}.device)"] = None

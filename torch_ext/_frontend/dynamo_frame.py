@@ -31,7 +31,7 @@ def _is_as_before(variable: Any, effects: Any) -> bool:
     """True if each attribute that was set has ended as the constant that it was."""
     changes = effects.store_attr_mutations.get(variable)
     return bool(changes) and all(
-        type(new) is compat.ConstantVariable  # asking a lazy one would add a guard, for which it is too late
+        issubclass(type(new), compat.ConstantVariable)  # isinstance would make a lazy one add a guard
         and new.as_python_constant() is getattr(getattr(variable, "value", None), name, effects)
         for name, new in changes.items()
     )

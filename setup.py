@@ -25,6 +25,7 @@ X86_TARGETS = {
     "avx2_vnni": f"{AVX2} -mavxvnni",
     "avx512": AVX512,
     "avx512_vnni": f"{AVX512} -mavx512vnni",
+    "amx": f"{AVX512} -mavx512vnni -mavx512bf16",
 }
 # GCC's first scheduling pass hoists a whole step's loads, which leaves too few registers for the tile.
 ARM_TARGETS = {"neon": "-fno-schedule-insns", "neon_dot": "-fno-schedule-insns -march=armv8.2-a+dotprod"}

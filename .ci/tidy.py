@@ -21,7 +21,7 @@ def tidy(source: Path, flags: str) -> bool:
 
 if __name__ == "__main__":
     # One target for each simd header. The others compile the same text.
-    os.environ["TORCH_EXT_TARGETS"] = "sse,avx2_vnni,avx512"
+    os.environ["TORCH_EXT_TARGETS"] = "sse,avx2_vnni,avx512,amx"
     groups = [*setup.core_groups().values(), setup.bindings(), setup.Group([*Path("tests/core").glob("*.cpp")], "")]
     sources = {source: group.flags for group in groups for source in group.sources}
     sources[Path("examples/cpp/run_model.cpp")] = setup.bindings().flags

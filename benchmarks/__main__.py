@@ -13,6 +13,7 @@ from benchmarks import (
     encoders,
     float_conv,
     generation,
+    half_precision,
     int8_conv,
     libraries,
     matmul,
@@ -59,7 +60,8 @@ def main() -> None:
     parser.add_argument(
         "suites",
         nargs="*",
-        help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks, libraries, encoders, generation",
+        help=f"any of {', '.join(OPERATOR_SUITES)} (the default), sweep, networks, half, libraries, encoders or "
+        "generation",
     )
     parser.add_argument("--filter", default="", help="keeps the rows whose group and name match this pattern")
     parser.add_argument("--threads", type=int, default=2)
@@ -77,6 +79,7 @@ def main() -> None:
         "networks": partial(networks.rows, not options.no_inductor),
         "libraries": libraries.rows,
         "encoders": encoders.rows,
+        "half": half_precision.rows,
     }
     if unknown := set(options.suites) - set(suites):
         parser.error(f"no such suite: {', '.join(unknown)}")

@@ -81,6 +81,7 @@ def llama_cpp(model: Any, kind: str) -> Generate:
     """For one greedy sequence."""
     import llama_cpp as peer
 
+    peer._logger.set_verbose(False)
     peer.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(model, path := Path(folder) / "model.gguf", kind)

@@ -53,6 +53,6 @@ def contest(layer: Layer) -> Contest:
 
 
 def rows() -> Iterator[Row]:
-    for group, target in TARGETS[native.target().endswith("vnni")].items():
+    for group, target in TARGETS[native.target().endswith(("vnni", "amx"))].items():
         for layer in GROUPS[group]:
             yield Row(f"int8 {group}", str(layer), partial(contest, layer), target)

@@ -11,7 +11,7 @@ from support import ROOT, TARGETS, run_python
 import setup
 from torch_ext._library import native
 
-ORDER = ["generic", "neon", "neon_dot", "sse", "avx2", "avx2_vnni", "avx512", "avx512_vnni"]
+ORDER = ["generic", "neon", "neon_dot", "sse", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "amx"]
 PARITY = """
 import random, cases
 from torch_ext._library import native
@@ -24,7 +24,7 @@ print(native.target())
 """
 
 
-@pytest.mark.parametrize("cap", ["generic", "neon_dot", "avx2_vnni", "avx512_vnni"])
+@pytest.mark.parametrize("cap", ["generic", "neon_dot", "avx2_vnni", "amx"])
 def test_the_cap_picks_the_last_supported_target_up_to_it(cap):
     expected = [name for name in ORDER[: ORDER.index(cap) + 1] if name in native.targets()][-1]
     output = run_python(

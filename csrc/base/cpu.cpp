@@ -35,6 +35,8 @@ unsigned saved_registers() {
 
 constexpr unsigned kYmmState = 0x06;
 constexpr unsigned kZmmState = 0xe6;
+constexpr unsigned kTileState = 0x60000;
+constexpr unsigned kAmxBits = 0x3400000;  // tiles, bfloat16 and int8, which GCC and Clang name differently
 
 }  // namespace
 
@@ -56,6 +58,9 @@ bool cpu_supports(Isa isa) {
              has(extended.ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL | bit_BMI2);
     case Isa::avx512_vnni:
       return cpu_supports(Isa::avx512) && has(extended.ecx, bit_AVX512VNNI);
+    case Isa::amx:
+      return cpu_supports(Isa::avx512_vnni) && has(saved_registers(), kTileState) && has(extended.edx, kAmxBits) &&
+             has(cpuid(7, 1).eax, bit_AVX512BF16) && system_allows_amx();
     default:
       return false;
   }

@@ -5,7 +5,7 @@
 namespace torch_ext {
 
 // In the order in which TORCH_EXT_ISA caps them.
-enum class Isa : uint8_t { generic, neon, neon_dot, sse, avx2, avx2_vnni, avx512, avx512_vnni };
+enum class Isa : uint8_t { generic, neon, neon_dot, sse, avx2, avx2_vnni, avx512, avx512_vnni, amx };
 
 // True if both the CPU and the operating system can run the instruction set.
 bool cpu_supports(Isa isa);

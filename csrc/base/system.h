@@ -11,6 +11,9 @@ int64_t system_l2_bytes();
 
 bool system_has_arm_dot_product();
 
+// Asks for the right to use its registers, for the whole process.
+bool system_allows_amx();
+
 // Only a hint.
 void system_prefer_huge_pages(void* start, size_t bytes);
 

@@ -63,7 +63,7 @@ class Planner {
   void add_helper(Stage stage);  // one that does none of the operator's arithmetic
 
   // Where something that the readers of a value share lies. It has no buffer until one of them has made it.
-  Address& derived(Value value, int64_t variant) { return derived_[{value, variant}]; }
+  Address& derived(Value value, std::string_view form, int64_t axis = -1) { return derived_[{value, form, axis}]; }
 
  private:
   struct State {
@@ -82,7 +82,7 @@ class Planner {
   const Constants& constants_;
   std::vector<State> values_;
   std::unordered_map<Value, Tensor> copies_;  // the latest dense one of each value
-  std::map<std::pair<Value, int64_t>, Address> derived_;
+  std::map<std::tuple<Value, std::string_view, int64_t>, Address> derived_;
   const Operator* current_ = nullptr;
   Plan plan_;
 };

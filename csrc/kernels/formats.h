@@ -110,6 +110,13 @@ struct Rounded {
   static constexpr int kUnit = 2;
 };
 
+// Floats that are rounded to bfloat16 for one product. Only matrix registers multiply them.
+struct Bfloat16Pairs : FloatFormat<float> {
+  using KernelInput = uint16_t;
+  using Weight = uint16_t;
+  static constexpr int kUnit = 2;
+};
+
 using Float32 = FloatFormat<float>;
 using Float64 = FloatFormat<double>;
 using Int16Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates

@@ -140,6 +140,16 @@ struct WidenJob {
   int64_t columns = 0;
 };
 
+// Rounds a matrix of float32 to one of bfloat16.
+struct Bfloat16Job {
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  uint16_t* output = nullptr;
+  int64_t output_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
 // sums[row][column] is the product of a few rows and some columns of weights, which are read once, where they lie.
 struct MatvecJob {
   const float* input = nullptr;

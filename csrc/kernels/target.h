@@ -46,7 +46,7 @@ struct ProductKernels {
   void (*planar)(const PlanarJob<F>&) = nullptr;
   void (*finish)(const RowsJob<typename F::Sum>&, const typename F::Epilogue&) = nullptr;
   void (*prefetch)(const typename F::Epilogue&, const TilePlace&) = nullptr;
-  WinogradKernels<F> winograd[kWinogradTileCount];
+  WinogradKernels<F> winograd[kWinogradTileCount] = {};
 };
 
 template <class T>
@@ -115,6 +115,13 @@ struct IntegerKernels {
   bool signed_quads = false;
 };
 
+// For a CPU with matrix registers. Their products take any depth, and add no earlier sums.
+struct MatrixKernels {
+  void (*quads)(const GemmJob<ByteQuads>&) = nullptr;
+  ProductKernels<Bfloat16Pairs> bfloat16;  // it has only `gemm`
+  void (*round_to_bfloat16)(const Bfloat16Job&) = nullptr;
+};
+
 struct Target {
   const char* name;
   Isa isa;
@@ -122,6 +129,7 @@ struct Target {
   const IntegerKernels* integer;
   double pair_cost;                  // the time of a multiply of 16-bit pairs, in float32 ones
   const Target* narrower = nullptr;  // with half the lanes, for channels that would leave these half empty
+  const MatrixKernels* matrix = nullptr;
 };
 
 }  // namespace torch_ext

@@ -17,6 +17,9 @@ struct Context {
   // Beside such multiplies, fetching weights and skipping zeros cost more.
   bool multiplies_wide() const { return target->isa >= Isa::avx512 && cpu_has_wide_multipliers(); }
 
+  // A few rows are never rounded to it, so strict mode, which ignores the batch, does without.
+  bool multiplies_bfloat16() const { return target->matrix != nullptr && !strict; }
+
   const RowKernels& rows() const { return target->common->rows; }
 
   template <class T>
@@ -34,6 +37,8 @@ struct Context {
       return target->integer->pairs;
     } else if constexpr (std::is_same_v<F, ByteQuads>) {
       return target->integer->quads;
+    } else if constexpr (std::is_same_v<F, Bfloat16Pairs>) {
+      return target->matrix->bfloat16;
     } else {
       return floats<typename F::Sum>().product;
     }

@@ -30,6 +30,28 @@ void widen_matrix(const Context& context, const FloatMatrix& from, float* to, in
   }
 }
 
+void round_to_bfloat16(const Context& context, Strided<const float> from, uint16_t* to, int64_t to_stride, int64_t rows,
+                       int64_t columns) {
+  const auto round = context.target->matrix->round_to_bfloat16;
+  if (from.column_stride == 1) return round({from.data, from.row_stride, to, to_stride, rows, columns});
+  const Scratch<float> gathered(rows * columns);
+  copy_matrix<float>(context, from, {gathered.data(), columns, 1}, rows, columns);
+  round({gathered.data(), columns, to, to_stride, rows, columns});
+}
+
+void pack_pairs(const Context& context, const FloatMatrix& from, uint16_t* to, int64_t width, int64_t depth,
+                int64_t columns) {
+  if (from.row_stride == 1 && from.column_stride % 2 == 0)
+    return transpose<int32_t>(context, {from.data, from.column_stride / 2, to, width, columns, depth / 2});
+  for (int64_t k = 0; k < depth; k += 2) {
+    const auto* const even = static_cast<const uint16_t*>(from.data) + k * from.row_stride;
+    for (int64_t c = 0; c < columns; ++c) {
+      to[k * width + 2 * c] = even[c];
+      to[k * width + 2 * c + 1] = even[from.row_stride + c];
+    }
+  }
+}
+
 void pack_panels(const Context& context, const Panels& panels, const FloatMatrix& from, int64_t depth, float* to) {
   for (int64_t panel = 0; panel < panels.count(); ++panel) {
     const Range columns = panels.columns(panel);

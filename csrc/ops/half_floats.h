@@ -1,4 +1,4 @@
-// bfloat16 and float16 are for storage. Arithmetic is in float32.
+// bfloat16 and float16 are for storage. Arithmetic is in float32, except in matrix registers.
 #pragma once
 
 #include <bit>
@@ -48,6 +48,14 @@ struct FloatMatrix {
 // Copies it to float32 with adjacent columns.
 void widen_matrix(const Context& context, const FloatMatrix& from, float* to, int64_t to_stride, int64_t rows,
                   int64_t columns);
+
+// The other way, for a target with matrix registers.
+void round_to_bfloat16(const Context& context, Strided<const float> from, uint16_t* to, int64_t to_stride, int64_t rows,
+                       int64_t columns);
+
+// Writes bfloat16 as [depth / 2][width][2]. Either a row is adjacent, or a column is and `column_stride` is even.
+void pack_pairs(const Context& context, const FloatMatrix& from, uint16_t* to, int64_t width, int64_t depth,
+                int64_t columns);
 
 // Writes `depth` rows of each panel's columns, padded with zeros.
 void pack_panels(const Context& context, const Panels& panels, const FloatMatrix& from, int64_t depth, float* to);

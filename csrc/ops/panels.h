@@ -65,4 +65,20 @@ void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel) {
   }
 }
 
+// The same, on the best kernel for the job. Integer sums are exact, so the choice changes no bit.
+template <class F>
+void multiply_panel(const Context& context, const GemmJob<F>& job) {
+  if constexpr (std::is_same_v<F, Bfloat16Pairs>) {
+    context.products<F>().gemm(job);
+  } else {
+    if constexpr (std::is_same_v<F, ByteQuads>) {
+      constexpr int64_t kFewestRows = 8, kLeastDepth = 64;  // less leaves a matrix register mostly empty
+      const MatrixKernels* const matrix = context.target->matrix;
+      if (matrix != nullptr && job.rows >= kFewestRows && job.run_count * job.run_length >= kLeastDepth)
+        return matrix->quads(job);
+    }
+    multiply_in_chunks(job, context.products<F>().gemm);
+  }
+}
+
 }  // namespace torch_ext

@@ -23,7 +23,7 @@ const Target* default_target() {
   static const Target* const target = best_target(cap);
   if (target == nullptr) {
     throw std::invalid_argument("torch_ext: TORCH_EXT_ISA is '" + cap +
-                                "'; use generic, neon, neon_dot, sse, avx2, avx2_vnni, avx512 or avx512_vnni");
+                                "'; use generic, neon, neon_dot, sse, avx2, avx2_vnni, avx512, avx512_vnni or amx");
   }
   return target;
 }

@@ -17,10 +17,13 @@ TORCH_EXT_DECLARE_TARGET(avx2_vnni)
 TORCH_EXT_DECLARE_TARGET(avx512)
 TORCH_EXT_DECLARE_TARGET(avx512_vnni)
 TORCH_EXT_DECLARE_TARGET(emulated)
+namespace amx {
+[[gnu::weak, gnu::visibility("hidden")]] extern const MatrixKernels kMatrix;
+}
 
 namespace {
 
-const Target kTargets[8] = {
+const Target kTargets[9] = {
     {"generic", Isa::generic, &generic::kCommon, &generic::kInteger, 8},
     {"neon", Isa::neon, &neon::kCommon, &neon::kInteger, 2.2},
     {"neon_dot", Isa::neon_dot, &neon::kCommon, &neon_dot::kInteger, 2.2},
@@ -29,11 +32,13 @@ const Target kTargets[8] = {
     {"avx2_vnni", Isa::avx2_vnni, &avx2::kCommon, &avx2_vnni::kInteger, 1},
     {"avx512", Isa::avx512, &avx512::kCommon, &avx512::kInteger, 1.6, &kTargets[4]},
     {"avx512_vnni", Isa::avx512_vnni, &avx512::kCommon, &avx512_vnni::kInteger, 1, &kTargets[4]},
+    {"amx", Isa::amx, &avx512::kCommon, &avx512_vnni::kInteger, 1, &kTargets[4], &amx::kMatrix},
 };
 const Target kEmulated = {"emulated", Isa::generic, &emulated::kCommon, &emulated::kInteger, 1};
 
 bool runs_here(const Target& target) {
-  return target.common != nullptr && target.integer != nullptr && cpu_supports(target.isa);
+  const bool is_built = target.common != nullptr && target.integer != nullptr;
+  return is_built && (target.isa != Isa::amx || target.matrix != nullptr) && cpu_supports(target.isa);
 }
 
 }  // namespace

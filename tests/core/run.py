@@ -12,7 +12,7 @@ import setup
 ARM_CPUS = ("cortex-a72", "neoverse-n1")  # without the dot product, and with it
 # The compiler, its flags, the targets, and what runs the program.
 BUILDS = {
-    "native": ("c++", os.environ.get("TORCH_EXT_CXXFLAGS", ""), "avx2,avx512,avx512_vnni,neon,neon_dot", [[]]),
+    "native": ("c++", os.environ.get("TORCH_EXT_CXXFLAGS", ""), "avx2,avx512,avx512_vnni,amx,neon,neon_dot", [[]]),
     # ThreadSanitizer needs addresses that are not randomized.
     "threads": ("c++", "-O1 -g1 -fsanitize=thread", "generic", [["setarch", "-R"]]),
     "aarch64": (
@@ -21,7 +21,7 @@ BUILDS = {
         "neon,neon_dot",
         [["qemu-aarch64", "-cpu", cpu] for cpu in ARM_CPUS],
     ),
-    "clang": ("clang++", "", "sse,avx2,avx2_vnni,avx512,avx512_vnni", [[]]),
+    "clang": ("clang++", "", "sse,avx2,avx2_vnni,avx512,avx512_vnni,amx", [[]]),
 }
 
 

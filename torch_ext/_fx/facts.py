@@ -51,6 +51,7 @@ class Facts:
 
     # Its precision.
     int16: bool = False  # its matrix multiplications may be rounded to that
+    bfloat16: bool = False  # or to this, as all of the model's own are
     rotated: bool = False  # its weights may be rotated, and rounded to int8
     quantized: bool = False  # it is uint8 with a scale and a zero point
     kept: bool = False  # in float32, by `keep_float`

@@ -99,7 +99,9 @@ def _fuse_affine(node: fx.Node, source: fx.Node, affine: Affine) -> fx.Node:
     require(channels is not None and nodes.is_fixed(channels), NO_NEIGHBOUR)
     joins = _open_layer(source, node) and not source.kwargs.keys() & {"residual", "gate"}
     is_narrow = joins and nodes.arguments(source).get("weight", torch.empty(0)).element_size() < 4
-    require(not is_narrow, "its layer keeps its 16-bit weights")
+    # Scaled weights would have to be rounded again, for a CPU that multiplies in bfloat16.
+    is_rounded = joins and facts(node).bfloat16 and affine.scale is not None and engine.kind(source) != "affine"
+    require(not (is_narrow or is_rounded), "its layer keeps its 16-bit weights")
     layer = source if joins else _new_affine(node, source)
     ones = torch.ones(int(channels), dtype=torch.float64)  # type: ignore[arg-type]
     scale = ones if affine.scale is None else ones * affine.scale

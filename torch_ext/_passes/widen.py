@@ -130,12 +130,13 @@ class _Widener:
 
 def widen(graph: fx.Graph) -> None:
     layers = [node for node in graph.nodes if nodes.packet(node) in LAYERS]
-    if not any(
-        isinstance(leaf, Tensor) and _is_narrow(leaf)
-        for node in layers
-        for leaf in nodes.leaves((node.args, node.kwargs))
-    ):
+    leaves = [leaf for node in layers for leaf in nodes.leaves((node.args, node.kwargs))]
+    dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)}
+    if dtypes.isdisjoint(NARROW):
         return
+    # Layers of another dtype could take the mark from a node that is fused into them.
+    for node in graph.nodes:
+        facts(node).bfloat16 = dtypes == {torch.bfloat16}
     rules: dict[Any, nodes.Rule] = dict.fromkeys([aten.mm.default, aten.matmul.default, aten.addmm.default], _as_linear)
     nodes.apply_rules(graph, rules | {aten.cat.default: views.without_empty_parts})
     widener = _Widener()

@@ -60,7 +60,9 @@ def _order_for(value: fx.Node) -> list[int]:
 
 def _write(writer: ProgramWriter, node: fx.Node) -> None:
     kind: Any = engine.kind(node)
-    fields = {**node.kwargs, **({"int16": True} if kind in ROUNDABLE and facts(node).int16 else {})}
+    fields = dict(node.kwargs)
+    if kind in ROUNDABLE:
+        fields |= {name: True for name in ("bfloat16", "int16") if getattr(facts(node), name)}
     results: list[Any] = [node]
     if node.kwargs.get("indices") is True:
         results = [next((user for user in node.users if user.args[1:] == (n,)), Result()) for n in range(2)]

@@ -17,6 +17,7 @@ class AttentionOperator final : public Operator {
         causal_(fields.flag("causal")),
         decomposed_(fields.flag("decomposed")),
         int16_(fields.flag("int16")),
+        bfloat16_(fields.flag("bfloat16")),
         packed_queries_(spans_ != kNone && fields.flag("packed_queries")) {
     if (spans_ != kNone && (mask_ == kNone || (causal_ && !packed_queries_)))
       fields.fail("spans need a mask, and with causal they need packed_queries");
@@ -76,7 +77,8 @@ class AttentionOperator final : public Operator {
                       .scale = static_cast<float>(factor_),
                       .causal = causal_,
                       .decomposed = decomposed_,
-                      .int16 = int16_};
+                      .int16 = int16_,
+                      .bfloat16 = bfloat16_};
     if (spans_ != kNone && problem.keys > 0) {
       stage.inputs.push_back(planner.read_dense(spans_, contiguous_order(2)).address);
       problem.batch = planner[spans_].sizes[0];
@@ -123,7 +125,7 @@ class AttentionOperator final : public Operator {
   const Values inputs_;
   const Value mask_, spans_;
   const double factor_;
-  const bool causal_, decomposed_, int16_, packed_queries_;
+  const bool causal_, decomposed_, int16_, bfloat16_, packed_queries_;
 };
 
 const Registration<AttentionOperator> kAttention("attention");

@@ -42,7 +42,10 @@ class LinearOperator final : public Weighted {
         terms->epilogue};
     SplitSums split = prepare_split_sums(planner.context(), problem);
     if (!split.parts) {
-      stage.layer = prepare_unpacked_linear(planner.context(), problem);
+      const bool rounds = bfloat16 && suits_bfloat16_gemm(planner.context(), problem);
+      if (rounds) stage.inputs = {rounded_rows(planner, problem, from)};
+      stage.layer = rounds ? prepare_bfloat16_gemm(planner.context(), problem)
+                           : prepare_unpacked_linear(planner.context(), problem);
       stage.layer->keep_alive(terms);
       return planner.add(std::move(stage));
     }
@@ -59,6 +62,20 @@ class LinearOperator final : public Weighted {
 
  private:
   static int64_t rows_of(const Tensor& tensor) { return product_of(tensor.sizes, 0, tensor.rank() - 1); }
+
+  // The layers that read one value share them.
+  Address rounded_rows(Planner& planner, const Linear& problem, const Tensor& from) const {
+    Address& rounded = planner.derived(input, "bfloat16");
+    if (rounded.buffer == kNoBuffer) {
+      rounded = planner.temporary(Dtype::bfloat16, {problem.rows, bfloat16_row_stride(problem)}, {0, 1}).address;
+      planner.add_helper({.layer = prepare_bfloat16_rounding(planner.context(), problem),
+                          .inputs = {from.address},
+                          .output = rounded,
+                          .from = from.sizes,
+                          .bytes = 1.5 * static_cast<double>(from.bytes())});
+    }
+    return rounded;
+  }
 
   // A convolution takes rows as one row of pixels.
   static Layout as_pixels(const Tensor& tensor) {

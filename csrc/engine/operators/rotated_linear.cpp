@@ -70,7 +70,7 @@ class RotatedLinearOperator final : public Operator {
  private:
   // The layers that read one value share them.
   Address rounded_rows(Planner& planner, const RotatedLinear& problem, const Tensor& from, int64_t axis) const {
-    Address& rounded = planner.derived(input_, 2 * axis + (int16_ ? 1 : 0));
+    Address& rounded = planner.derived(input_, int16_ ? "rotated int16" : "rotated int8", axis);
     if (rounded.buffer == kNoBuffer) {
       rounded = planner.temporary(Dtype::uint8, {rounded_bytes(planner.context(), problem)}, {0}).address;
       planner.add_helper({.layer = prepare_row_rounding(planner.context(), problem),

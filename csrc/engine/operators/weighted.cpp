@@ -18,7 +18,8 @@ Weighted::Weighted(Fields& fields)
       weight(fields.constant("weight")),
       epilogue(fields),
       is_int8(fields.kind().starts_with("int8_")),
-      int16(!is_int8 && fields.flag("int16")) {
+      int16(!is_int8 && fields.flag("int16")),
+      bfloat16(!is_int8 && fields.flag("bfloat16") && !int16) {
   const bool has_int8_terms =
       !epilogue.quantization.inputs.empty() && epilogue.scale != kNone && epilogue.bias != kNone;
   if (is_int8 ? !has_int8_terms : !epilogue.quantization.empty())
@@ -74,7 +75,8 @@ Weighted::Held<ConvProblem<Float32>> Weighted::float_problem(const Planner& plan
            .filter = filter(planner, "", *terms),
            .epilogue = terms->epilogue,
            .output = to,
-           .int16 = int16 && !has_large_bias(terms->epilogue.bias, shape.out_channels)},
+           .int16 = int16 && !has_large_bias(terms->epilogue.bias, shape.out_channels),
+           .bfloat16 = bfloat16},
           terms};
 }
 

@@ -21,7 +21,7 @@ class Weighted : public Operator {
 
   const Value input, weight;
   const EpilogueFields epilogue;
-  const bool is_int8, int16;
+  const bool is_int8, int16, bfloat16;
 
  protected:
   virtual ConvShape conv_shape(const Planner& planner) const = 0;

@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "ops/half_floats.h"
+#include "ops/rounding/bfloat16_matrix.h"
 #include "ops/rounding/rounded_matrix.h"
 
 namespace torch_ext {
@@ -58,9 +59,14 @@ class Task {
       offsets_[row] = row * p_.depth;
       offsets_[kScoreRows + row] = row * score_stride_;
     }
-    if (!p_.int16 || is_few()) return;
-    rounded_keys_.emplace(context, p_.depth, block_);
-    rounded_values_.emplace(context, block_, sums_stride_);
+    if (is_few()) return;
+    if (p_.int16) {
+      rounded_keys_.emplace(context, p_.depth, block_);
+      rounded_values_.emplace(context, block_, sums_stride_);
+    } else if (p_.bfloat16) {
+      bfloat16_keys_.emplace(context, p_.depth, block_);
+      bfloat16_values_.emplace(context, block_, sums_stride_);
+    }
   }
 
   void run() {
@@ -102,11 +108,14 @@ class Task {
 
   void pack_keys(Range keys) {
     const Panels panels(kernels_, keys.size());
+    if (bfloat16_keys_) return bfloat16_keys_->fill(panels, keys_from(keys.begin).transposed(), p_.depth);
     pack_panels(context_, panels, keys_from(keys.begin).transposed(), p_.depth, keys_.data());
     if (rounded_keys_) rounded_keys_->fill(panels, keys_.data(), p_.depth);
   }
 
   void pack_values(Range keys) {
+    const int64_t end = p_.causal ? smaller(keys.end, rows_.end) : keys.end;  // an odd last value pairs with zeros
+    if (bfloat16_values_) return bfloat16_values_->fill(value_panels_, values_from(keys.begin), end - keys.begin);
     pack_panels(context_, value_panels_, values_from(keys.begin), keys.size(), values_.data());
     if (rounded_values_) rounded_values_->fill(value_panels_, values_.data(), keys.size());
   }
@@ -122,6 +131,7 @@ class Task {
                          .columns = seen,
                          .sums = scores_.data(),
                          .sums_stride = score_stride_};
+    if (bfloat16_keys_) return bfloat16_keys_->multiply(panels, job, p_.depth);
     if (rounded_keys_ && rounded_keys_->multiply(panels, job, RoundedMatrix::Left::queries)) return;
     for (int64_t panel = 0; panel < panels.count() && panels.columns(panel).begin < seen; ++panel) {
       job.weights = &keys_[panels.columns(panel).begin * p_.depth];
@@ -195,6 +205,7 @@ class Task {
                          .sums = &sums_[(rows.begin - rows_.begin) * sums_stride_],
                          .sums_stride = sums_stride_,
                          .add_sums = true};
+    if (bfloat16_values_) return bfloat16_values_->multiply(value_panels_, job, score_stride_);
     const bool rounds = rounded_values_ && ((p_.mask == Mask::none && !p_.causal) || rounded_values_->is_even());
     if (rounds && rounded_values_->multiply(value_panels_, job, RoundedMatrix::Left::probabilities)) return;
     const bool in_place = reads_values_in_place();
@@ -220,6 +231,7 @@ class Task {
   const Scratch<float> queries_, keys_, values_, scores_, mask_, sums_, peaks_, totals_;
   const Scratch<int64_t> offsets_;  // of the rows of queries, and then of scores
   std::optional<RoundedMatrix> rounded_keys_, rounded_values_;
+  std::optional<Bfloat16Matrix> bfloat16_keys_, bfloat16_values_;
 };
 
 class AttentionLayer final : public Layer {
@@ -234,7 +246,7 @@ class AttentionLayer final : public Layer {
     if (heads * parts_ < 8 * threads && heads * parts_ % threads != 0)
       parts_ = smaller(round_up(parts_, threads), ceil_div(problem.queries, kScoreRows));
     tasks = heads * parts_;
-    algorithm = "attention";
+    algorithm = problem.bfloat16 ? "bfloat16 attention" : "attention";
     int16 = problem.int16;
   }
 
@@ -285,6 +297,12 @@ bool gains_from_int16(const Context& context, const Attention& p) {
   return depth * context.target->pair_cost / 2 + extra + kRowCost / vectors < depth;
 }
 
+bool gains_from_bfloat16(const Context& context, const Attention& p) {
+  constexpr int64_t kShortestSide = 32;  // a shorter one leaves a matrix register mostly empty
+  return context.multiplies_bfloat16() && p.key_dtype != Dtype::float16 && p.value_dtype != Dtype::float16 &&
+         std::min({p.queries, p.keys, p.depth, p.value_depth}) >= kShortestSide;
+}
+
 // In a decoding step, the heads that share their keys become the queries of one head, which reads those keys once.
 Attention with_groups_as_queries(Attention p) {
   if (p.queries != 1 || p.packed_queries || p.causal || p.key_heads != p.value_heads || p.heads == 0) return p;
@@ -299,6 +317,7 @@ Attention with_groups_as_queries(Attention p) {
 
 Prepared prepare_attention(const Context& context, Attention attention) {
   attention = with_groups_as_queries(attention);
+  attention.bfloat16 = attention.bfloat16 && !attention.int16 && gains_from_bfloat16(context, attention);
   attention.int16 = attention.int16 && gains_from_int16(context, attention);
   return std::make_unique<AttentionLayer>(context, attention);
 }

@@ -30,7 +30,8 @@ struct Attention {
   bool causal = false;
   // As matmul, masked_fill and softmax give it: true in a mask hides a key, and a row with none left is NaN, not 0.
   bool decomposed = false;
-  bool int16 = false;  // its products may be rounded to that
+  bool int16 = false;     // its products may be rounded to that
+  bool bfloat16 = false;  // or to this, where the CPU has matrix registers
 
   // With `packed_tokens`, keys and values hold only some tokens of each sample, one sample after the other. A fifth
   // input gives three int64 for each: its first row there, the position of that token in the mask, and their count.

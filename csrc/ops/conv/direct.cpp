@@ -54,6 +54,7 @@ Prepared prepare_direct(const Context& context, const ConvProblem<F>& problem) {
 
 template Prepared prepare_direct<Float32>(const Context&, const ConvProblem<Float32>&);
 template Prepared prepare_direct<Float64>(const Context&, const ConvProblem<Float64>&);
+template Prepared prepare_direct<Bfloat16Pairs>(const Context&, const ConvProblem<Bfloat16Pairs>&);
 template Prepared prepare_direct<Int16Pairs>(const Context&, const ConvProblem<Int16Pairs>&);
 template Prepared prepare_direct<ByteQuads>(const Context&, const ConvProblem<ByteQuads>&);
 

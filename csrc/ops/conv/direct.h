@@ -199,7 +199,7 @@ class Direct {
       job.upcoming = weights.after(taken.end - 1, slice);
       job.cold_input &= taken.begin == slice.begin;
       if (!sparse) {
-        multiply_in_chunks(job, kernels_.gemm);
+        multiply_panel(context_, job);
       } else if constexpr (std::is_same_v<F, Float32>) {
         multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }

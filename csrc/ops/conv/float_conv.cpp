@@ -65,7 +65,8 @@ Prepared prepare_regions(const Context& context, const ConvProblem<Float32>& pro
 std::optional<Targeted<Float32>> if_planned(const Context& context, const ConvProblem<Float32>& problem,
                                             Algorithm wanted) {
   const Choice choice = choose<Float32>(context, problem);
-  if (choice.plan.algorithm != wanted || problem.shape.in_channels == 0 || may_be_cut(problem)) return std::nullopt;
+  if (choice.plan.algorithm != wanted || choice.plan.bfloat16 || problem.shape.in_channels == 0 || may_be_cut(problem))
+    return std::nullopt;
   Targeted<Float32> planned{choice.context, problem};
   planned.problem.int16 = choice.plan.int16;
   return planned;

@@ -1,5 +1,7 @@
 #include "ops/conv/packing.h"
 
+#include "ops/half_floats.h"
+
 namespace torch_ext {
 namespace {
 
@@ -107,7 +109,10 @@ void interleave_units(const float* from, int64_t depth, int64_t width, typename 
   for (int64_t i = 0; i < depth; ++i) {
     uint32_t* row = words + i / F::kUnit * width;
     const int shift = static_cast<int>(i % F::kUnit) * kBits;
-    for (int64_t k = 0; k < width; ++k) row[k] |= (static_cast<int32_t>(from[i * width + k]) & kMask) << shift;
+    for (int64_t k = 0; k < width; ++k) {
+      const float weight = from[i * width + k];
+      row[k] |= (F::kInteger ? static_cast<int32_t>(weight) & kMask : to_bfloat16(weight)) << shift;
+    }
   }
 }
 
@@ -115,7 +120,7 @@ template <class F>
 void pack_runs(const Context& context, const ConvShape& shape, const Filter& filter, FilterColumns columns,
                int64_t run_taps, typename F::Weight* to) {
   const Range inputs{0, shape.group_inputs()};
-  if constexpr (F::kInteger) {
+  if constexpr (F::kUnit > 1) {
     const int64_t depth = run_taps * inputs.size();
     const Scratch<float> rows(shape.taps() * inputs.size() * columns.width);
     read_filter<F>(context, shape, filter, columns, inputs, rows.data());
@@ -133,6 +138,7 @@ void pack_runs(const Context& context, const ConvShape& shape, const Filter& fil
   template void pack_runs<F>(const Context&, const ConvShape&, const Filter&, FilterColumns, int64_t, F::Weight*);
 TORCH_EXT_INSTANTIATE(Float32)
 TORCH_EXT_INSTANTIATE(Float64)
+TORCH_EXT_INSTANTIATE(Bfloat16Pairs)
 TORCH_EXT_INSTANTIATE(Int16Pairs)
 TORCH_EXT_INSTANTIATE(ByteQuads)
 template void interleave_units<Int16Pairs>(const float*, int64_t, int64_t, int16_t*);

@@ -23,7 +23,8 @@ template <class F>
 void read_filter(const Context& context, const ConvShape& shape, const Filter& filter, FilterColumns columns,
                  Range inputs, typename F::Real* to);
 
-// Turns `depth` rows of whole numbers into rows of units: [depth / kUnit, rounded up][width][kUnit].
+// Turns `depth` rows of whole numbers, or of floats that become bfloat16, into rows of units: [depth / kUnit, rounded
+// up][width][kUnit].
 template <class F>
 void interleave_units(const float* from, int64_t depth, int64_t width, typename F::Weight* to);
 

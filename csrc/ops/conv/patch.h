@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "ops/conv/blocks.h"
 #include "ops/conv/problem.h"
-#include "ops/copy.h"
+#include "ops/half_floats.h"
 
 namespace torch_ext {
 
@@ -66,25 +66,31 @@ inline int64_t mirrored(Border border, int64_t index, int64_t size) {
   return bounded(index, 0, size - 1);
 }
 
-// Copies `channels` of the region into `to`.
-template <class T>
+// Copies `channels` of the region into `to`. Floats may become bfloat16 on the way.
+template <class T, class To>
 void gather_patch(const Context& context, const ConvShape& shape, const Source<T>& source, const Region& region,
-                  Range channels, T* to, const Layout& layout) {
+                  Range channels, To* to, const Layout& layout) {
   const PatchAxis& across = region[kWidth];
   const int64_t count = channels.size();
-  const auto pad = [&](T* pixels, int64_t width) {
-    if (width == 0) return;
-    const Strided<T> target{pixels, layout.strides[kWidth], layout.channel_stride};
-    if (source.padding_pixel != nullptr) {
-      copy_matrix<T>(context, {source.padding_pixel + channels.begin, 0, 1}, target, width, count);
-    } else if (layout.channel_stride == 1) {
-      std::fill_n(pixels, width * target.row_stride, T{0});
+  const auto write = [&](Strided<const T> from, To* pixels, int64_t width) {
+    if constexpr (std::is_same_v<T, To>) {
+      copy_matrix<T>(context, from, {pixels, layout.strides[kWidth], layout.channel_stride}, width, count);
     } else {
-      for (int64_t c = 0; c < count; ++c) std::fill_n(pixels + c * layout.channel_stride, width, T{0});
+      round_to_bfloat16(context, from, pixels, layout.strides[kWidth], width, count);
+    }
+  };
+  const auto pad = [&](To* pixels, int64_t width) {
+    if (width == 0) return;
+    if (source.padding_pixel != nullptr) {
+      write({source.padding_pixel + channels.begin, 0, 1}, pixels, width);
+    } else if (layout.channel_stride == 1) {
+      std::fill_n(pixels, width * layout.strides[kWidth], To{0});
+    } else {
+      for (int64_t c = 0; c < count; ++c) std::fill_n(pixels + c * layout.channel_stride, width, To{0});
     }
   };
   for_each_row(extents_of(region), [&](const Extents& row) {
-    T* pixels = to + offset_of(row, layout.strides);
+    To* pixels = to + offset_of(row, layout.strides);
     Extents at{};
     for (const int axis : {kBatch, kDepth, kHeight}) {
       at[axis] = region[axis].source(row[axis]);
@@ -99,9 +105,7 @@ void gather_patch(const Context& context, const ConvShape& shape, const Source<T
         const T* from =
             source.data + offset_of(at, source.layout.strides) + channels.begin * source.layout.channel_stride;
         const int64_t step = width > 1 ? across.step * source.layout.strides[kWidth] : 0;
-        copy_matrix<T>(context, {from, step, source.layout.channel_stride},
-                       {pixels + first * layout.strides[kWidth], layout.strides[kWidth], layout.channel_stride}, width,
-                       count);
+        write({from, step, source.layout.channel_stride}, pixels + first * layout.strides[kWidth], width);
       };
       const auto fill = [&](Range outside) {
         if (source.border == Border::constant)
@@ -130,7 +134,7 @@ class Patch {
     const int64_t size = size_;
     std::fill_n(operands + size, kSlack, KernelInput{0});
     const uint8_t shift = source.is_signed ? 128 : 0;
-    if constexpr (std::is_same_v<Input, KernelInput>) {
+    if constexpr (!std::is_same_v<KernelInput, int16_t>) {
       gather_patch(context, shape, source, region, channels, operands, {strides_, 1});
       if constexpr (std::is_same_v<KernelInput, uint8_t>) {
         if (source.is_signed) std::for_each(operands, operands + size, [shift](uint8_t& byte) { byte ^= shift; });

@@ -27,6 +27,9 @@ constexpr double kUnroundCost = 3;      // for each accumulator and section
 constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
 constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
 
+constexpr double kMatrixCost = 80;        // of multiplying two matrix registers, with their loads
+constexpr double kMatrixStartCost = 300;  // for each register of sums
+
 constexpr double kCachedShare = 0.5;  // of L2, for weights that stay there
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
@@ -82,6 +85,16 @@ double direct_cost(const PlanRequest& request, const Work& work) {
   return product_cost(request, work, work.pixels, work.groups * work.taps * work.units * work.vectors) +
          work.pixels * work.taps / run_taps * (work.rounding(run) + work.unrounding(run)) +
          work.pixels * work.groups * (work.finish + work.vectors * kTileStartCost);
+}
+
+// A matrix register is 16 pixels by 32 inputs, however few of those there are.
+double bfloat16_cost(const PlanRequest& request, const Work& work) {
+  // The last pair of an odd run would take a neighbour's NaN.
+  if (taps_per_run(request.shape) * request.shape.group_inputs() % 2 != 0 || work.inputs == 0) return kImpossible;
+  const double steps = std::ceil(work.taps * work.inputs / 32);
+  const double multiplies = std::ceil(work.pixels / 16) * work.vectors * (steps * kMatrixCost + kMatrixStartCost);
+  return work.groups * (multiplies + work.pixels * (work.finish + std::ceil(work.inputs / work.lanes) * kCopyCost)) +
+         fetch_cost(request, work, work.groups * steps * 16 * work.vectors);
 }
 
 double depthwise_cost(const PlanRequest& request, const Work& work) {
@@ -172,6 +185,7 @@ Plan plan_convolution(const PlanRequest& request) {
   consider_products(work);
   consider({Algorithm::depthwise, 0, depthwise_cost(request, work)});
   consider({Algorithm::planar, 0, planar_cost(request, work)});
+  if (request.bfloat16) consider({Algorithm::direct, 0, bfloat16_cost(request, work), false, true});
   if (request.pair_cost > 0 && request.shape.groups == 1 && request.shape.in_channels > 0)
     consider_products({request, true});
   return best;
@@ -179,6 +193,7 @@ Plan plan_convolution(const PlanRequest& request) {
 
 const char* algorithm_name(const Plan& plan) {
   static constexpr const char* kNames[] = {"direct", "depthwise", "planar"};
+  if (plan.bfloat16) return "bfloat16 direct";
   return plan.algorithm == Algorithm::winograd ? kWinogradTiles[plan.tile].name
                                                : kNames[static_cast<int>(plan.algorithm)];
 }

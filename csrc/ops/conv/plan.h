@@ -18,6 +18,7 @@ struct Plan {
   int tile = 0;     // in kWinogradTiles
   double cost = 0;  // estimated, in the time of one vector multiply
   bool int16 = false;
+  bool bfloat16 = false;
 };
 
 struct PlanRequest {
@@ -29,7 +30,8 @@ struct PlanRequest {
   int winograd_tiles = 0;     // how many of kWinogradTiles may be used
   bool weights_kept = false;  // if not, packing is part of the cost
   const char* forced = nullptr;
-  double pair_cost = 0;  // as in Target, if floats may be rounded to int16
+  double pair_cost = 0;   // as in Target, if floats may be rounded to int16
+  bool bfloat16 = false;  // floats may be rounded to it
 };
 
 // Adjacent taps of a row are one run of memory, which matters where channels are few.

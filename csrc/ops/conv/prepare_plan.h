@@ -18,7 +18,8 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .winograd_tiles = winograd_tiles,
           .weights_kept = problem.filter.kept != nullptr,
           .forced = context.forced_algorithm,
-          .pair_cost = problem.int16 ? context.target->pair_cost : 0};
+          .pair_cost = problem.int16 ? context.target->pair_cost : 0,
+          .bfloat16 = problem.bfloat16 && context.multiplies_bfloat16()};
 }
 
 // With no input channels every sum is zero, and only the epilogue is left.
@@ -56,6 +57,8 @@ Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan
     layer = prepare_depthwise<F>(context, problem);
   } else if (plan.algorithm == Algorithm::planar) {
     layer = prepare_planar<F>(context, problem);
+  } else if (plan.bfloat16) {
+    if constexpr (std::is_same_v<F, Float32>) layer = prepare_direct<Bfloat16Pairs>(context, problem);
   } else if (plan.algorithm == Algorithm::direct) {
     layer = prepare_direct<F>(context, problem);
   } else if constexpr (!std::is_same_v<F, ByteQuads>) {

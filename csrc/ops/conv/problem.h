@@ -47,7 +47,8 @@ struct Convolution {
   Filter filter;
   Epilogue epilogue;
   Layout output;
-  bool int16 = false;  // the products of float32 may be rounded to it; once the layer is planned, they are
+  bool int16 = false;     // the products of float32 may be rounded to it; once the layer is planned, they are
+  bool bfloat16 = false;  // or to this, where the CPU has matrix registers
 };
 
 template <class F>

@@ -16,31 +16,37 @@ int64_t threads_for(const Context& context, const Linear& p) {
   return context.threads.worth(vectors * (static_cast<double>(p.rows) + kLoadCost)).count;
 }
 
-class WideningGemm final : public Layer {
+// Each thread packs a panel of weights at a time, straight into its own cache. The rows are F's operands already.
+template <class F>
+class PanelGemm final : public Layer {
+  using Weight = F::Weight;
+  static constexpr bool kWidens = std::is_same_v<F, Float32>;
+
  public:
-  WideningGemm(const Context& context, const Linear& linear)
-      : context_(context), p_(linear), panels_(context.products<Float32>(), linear.columns) {
+  PanelGemm(const Context& context, const Linear& linear)
+      : context_(context), p_(linear), panels_(context.products<F>(), linear.columns) {
     threads = threads_for(context, linear);
-    const int64_t row_bytes = p_.depth * int64_t{sizeof(float)};
+    const int64_t row_bytes = p_.depth * int64_t{sizeof(Weight)};
     // Rows that all stay in L2 take the panels one at a time. Otherwise it is the panels that stay.
     const bool rows_stay = p_.rows * row_bytes <= share_of_l2(0.5);
-    row_blocks_ = rows_stay ? 1 : ceil_div(p_.rows, larger(kFewestRows, share_of_l2(0.2) / row_bytes / 6 * 6));
+    row_blocks_ =
+        rows_stay ? 1 : ceil_div(p_.rows, larger(kFewestRows, share_of_l2(0.2) / row_bytes / kTileRows * kTileRows));
     const int64_t task_panels = larger(1, share_of_l2(rows_stay ? 0.25 : 0.5) / (row_bytes * panels_.widest()));
     tasks = smaller(panels_.count(), round_up(ceil_div(panels_.count(), task_panels), threads));
-    algorithm = "widening gemm";
+    algorithm = kWidens ? "widening gemm" : "bfloat16 gemm";
   }
 
   void run(int64_t task, const Buffers& buffers) const override {
     const Range own = even_part(panels_.count(), tasks, task);
     const int64_t panel_size = panels_.widest() * p_.depth;
-    const int64_t most_rows = ceil_div(p_.rows, row_blocks_);
-    const Scratch<float> packed(panel_size * (row_blocks_ > 1 ? own.size() : 1));
+    const int64_t most_rows = round_up(ceil_div(p_.rows, row_blocks_), kTileRows);
+    const Scratch<Weight> packed(panel_size * (row_blocks_ > 1 ? own.size() : 1));
     const Scratch<float> sums(most_rows * panels_.widest());
     const Scratch<int64_t> offsets(2 * most_rows);
     const FloatEpilogue<float> epilogue = epilogue_at(p_.epilogue, buffers);
     constexpr int64_t kOneRun = 0;
-    for (int64_t block = 0; block < row_blocks_; ++block) {
-      const Range rows = even_part(p_.rows, row_blocks_, block);
+    for (int64_t first = 0; first < p_.rows; first += most_rows) {
+      const Range rows{first, smaller(p_.rows, first + most_rows)};
       for (int64_t row = 0; row < rows.size(); ++row) {
         offsets[row] = (rows.begin + row) * p_.input_stride;
         offsets[most_rows + row] = (rows.begin + row) * p_.output_stride;
@@ -48,39 +54,51 @@ class WideningGemm final : public Layer {
       for (int64_t panel = own.begin; panel < own.end; ++panel) {
         const Range columns = panels_.columns(panel);
         const int64_t width = panels_.width(panel);
-        float* const weights = &packed[row_blocks_ > 1 ? (panel - own.begin) * panel_size : 0];
-        if (block == 0) {
-          if (columns.size() != width) std::fill_n(weights, width * p_.depth, 0.0F);
-          widen_matrix(context_, p_.weight.from(0, columns.begin), weights, width, p_.depth, columns.size());
-        }
-        const auto fetching_next_panel = [&](GemmJob<Float32> chunk) {
-          if (block == 0 && is_dense_) {
-            const auto* next = static_cast<const std::byte*>(p_.weight.from(0, columns.end).data);
-            chunk.upcoming = next + (chunk.weights - weights) * bytes_of(p_.weight.dtype);
-          }
-          context_.products<Float32>().gemm(chunk);
-        };
-        multiply_in_chunks(GemmJob<Float32>{.input = static_cast<const float*>(buffers.inputs[0]),
-                                            .input_rows = offsets.data(),
-                                            .rows = rows.size(),
-                                            .runs = &kOneRun,
-                                            .run_count = 1,
-                                            .run_length = p_.depth,
-                                            .weights = weights,
-                                            .weight_stride = width,
-                                            .columns = columns.size(),
-                                            .sums = sums.data(),
-                                            .sums_stride = width,
-                                            .epilogue = &epilogue,
-                                            .output_rows = &offsets[most_rows],
-                                            .channel = columns.begin},
-                           fetching_next_panel);
+        Weight* const weights = &packed[row_blocks_ > 1 ? (panel - own.begin) * panel_size : 0];
+        if (first == 0) pack(columns, width, weights);
+        multiply({.input = static_cast<const F::KernelInput*>(buffers.inputs[0]),
+                  .input_rows = offsets.data(),
+                  .rows = rows.size(),
+                  .runs = &kOneRun,
+                  .run_count = 1,
+                  .run_length = p_.depth,
+                  .weights = weights,
+                  .weight_stride = width * F::kUnit,
+                  .columns = columns.size(),
+                  .upcoming = first == 0 && is_dense_ ? p_.weight.from(0, columns.end).data : nullptr,
+                  .sums = sums.data(),
+                  .sums_stride = width,
+                  .epilogue = &epilogue,
+                  .output_rows = &offsets[most_rows],
+                  .channel = columns.begin});
       }
     }
   }
 
  private:
-  static constexpr int64_t kFewestRows = 24;  // of a block
+  static constexpr int64_t kTileRows = kWidens ? 6 : 32;
+  static constexpr int64_t kFewestRows = 4 * kTileRows;  // of a block
+
+  void pack(Range columns, int64_t width, Weight* to) const {
+    if (columns.size() != width) std::fill_n(to, width * p_.depth, Weight{0});
+    if constexpr (kWidens) {
+      widen_matrix(context_, p_.weight.from(0, columns.begin), to, width, p_.depth, columns.size());
+    } else {
+      pack_pairs(context_, p_.weight.from(0, columns.begin), to, width, p_.depth, columns.size());
+    }
+  }
+
+  // What is upcoming is the next panel as the model holds it, and each chunk fetches its share of that.
+  void multiply(const GemmJob<F>& job) const {
+    if constexpr (!kWidens) return multiply_panel(context_, job);
+    multiply_in_chunks(job, [&](GemmJob<F> chunk) {
+      if (job.upcoming != nullptr) {
+        chunk.upcoming =
+            static_cast<const std::byte*>(job.upcoming) + (chunk.weights - job.weights) * bytes_of(p_.weight.dtype);
+      }
+      context_.products<F>().gemm(chunk);
+    });
+  }
 
   const Context context_;
   const Linear p_;
@@ -200,7 +218,36 @@ Prepared prepare_unpacked_linear(const Context& context, const Linear& linear) {
   if (linear.rows <= kMostMatvecRows && has_adjacent_weights && !context.strict) return prepare_matvec(context, linear);
   const bool has_few_rows = linear.rows <= kMostTransposedRows && linear.depth <= kLongestUnchunkedSum;
   if (has_few_rows && linear.weight.row_stride == 1 && !context.strict) return prepare_transposed(context, linear);
-  return std::make_unique<WideningGemm>(context, linear);
+  return std::make_unique<PanelGemm<Float32>>(context, linear);
+}
+
+bool suits_bfloat16_gemm(const Context& context, const Linear& p) {
+  const FloatMatrix& weight = p.weight;
+  const bool has_pairs = weight.row_stride == 1 ? weight.column_stride % 2 == 0 : weight.column_stride == 1;
+  return context.multiplies_bfloat16() && weight.dtype == Dtype::bfloat16 && has_pairs && p.depth % 2 == 0 &&
+         p.rows > kMostMatvecRows;
+}
+
+// An odd count of lines keeps the rows apart in the cache.
+int64_t bfloat16_row_stride(const Linear& p) {
+  constexpr int64_t kLine = kCacheLine / sizeof(uint16_t);
+  return (ceil_div(p.depth, kLine) | 1) * kLine;
+}
+
+Prepared prepare_bfloat16_rounding(const Context& context, const Linear& p) {
+  constexpr double kCost = 4;  // vector operations for each vector
+  const double work = static_cast<double>(p.rows * p.depth) * kCost / context.products<Float32>().lanes;
+  return split_layer(context, "round to bfloat16", p.rows, work, [context, p](Range rows, const Buffers& buffers) {
+    const int64_t stride = bfloat16_row_stride(p);
+    const float* const input = static_cast<const float*>(buffers.inputs[0]) + rows.begin * p.input_stride;
+    round_to_bfloat16(context, {input, p.input_stride, 1}, static_cast<uint16_t*>(buffers.output) + rows.begin * stride,
+                      stride, rows.size(), p.depth);
+  });
+}
+
+Prepared prepare_bfloat16_gemm(const Context& context, Linear linear) {
+  linear.input_stride = bfloat16_row_stride(linear);
+  return std::make_unique<PanelGemm<Bfloat16Pairs>>(context, linear);
 }
 
 }  // namespace torch_ext

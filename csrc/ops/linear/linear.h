@@ -42,6 +42,12 @@ Prepared matvec_layer(const Context& context, const char* name, int64_t columns,
 // straight into its own cache.
 Prepared prepare_unpacked_linear(const Context& context, const Linear& linear);
 
+// On matrix registers. The first layer rounds the rows to bfloat16, and the second takes those for its input.
+bool suits_bfloat16_gemm(const Context& context, const Linear& linear);
+int64_t bfloat16_row_stride(const Linear& linear);
+Prepared prepare_bfloat16_rounding(const Context& context, const Linear& linear);
+Prepared prepare_bfloat16_gemm(const Context& context, Linear linear);
+
 // Where each input's weights are adjacent, threads that took columns would each read short runs of memory. Instead
 // they take inputs, in parts that depend on the shape alone, and a second layer adds up those parts' sums.
 struct SplitSums {

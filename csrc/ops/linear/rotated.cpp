@@ -65,41 +65,47 @@ class RotatedGemm final : public Layer {
   }
 
   void run(int64_t task, const Buffers& buffers) const override {
-    const Range groups = even_part(ceil_div(p_.rows, kTileRows), row_blocks_, task / column_blocks_);
-    const Range rows{groups.begin * kTileRows, smaller(p_.rows, groups.end * kTileRows)};
+    const Range groups = even_part(ceil_div(p_.rows, tile_rows_), row_blocks_, task / column_blocks_);
+    const Range rows{groups.begin * tile_rows_, smaller(p_.rows, groups.end * tile_rows_)};
     const Range own = even_part(panels_.count(), column_blocks_, task % column_blocks_);
-    const auto* const rounded = static_cast<const std::byte*>(buffers.inputs[0]);
-    const Scratch<int32_t> sums(rows.size() * panels_.widest());
-    const Scratch<int64_t> offsets(rows.size());
-    for (int64_t row = 0; row < rows.size(); ++row)
-      offsets[row] = (rows.begin + row) * layout_.row_bytes / int64_t{sizeof(typename F::KernelInput)};
-    constexpr int64_t kOneRun = 0;
-    for (int64_t panel = own.begin; panel < own.end && rows.size() > 0; ++panel) {
-      const Range columns = panels_.columns(panel);
-      const int64_t width = panels_.width(panel);
-      const Weight* const weights = packing_.template weights<Weight>() + columns.begin * p_.padded_depth();
-      multiply_in_chunks(GemmJob<F>{.input = reinterpret_cast<const F::KernelInput*>(rounded + layout_.first_row),
-                                    .input_rows = offsets.data(),
-                                    .rows = rows.size(),
-                                    .runs = &kOneRun,
-                                    .run_count = 1,
-                                    .run_length = p_.padded_depth(),
-                                    .weights = weights,
-                                    .weight_stride = width * F::kUnit,
-                                    .columns = columns.size(),
-                                    .upcoming = weights + width * p_.padded_depth(),
-                                    .sums = sums.data(),
-                                    .sums_stride = width},
-                         context_.products<F>().gemm);
-      finish(context_, p_, buffers,
-             {sums.data(), width, rows.size(), columns.size(), reinterpret_cast<const float*>(rounded) + rows.begin,
-              reinterpret_cast<const int32_t*>(packing_.template weights<Weight>() + weight_count()) + columns.begin},
-             rows.begin, columns.begin);
+    // Beside matrix registers, finishing the sums takes as long as making them, unless they are still in L1.
+    const int64_t step = uses_matrices_ ? 2 * tile_rows_ : rows.size();
+    for (int64_t panel = own.begin; panel < own.end; ++panel) {
+      for (int64_t first = rows.begin; first < rows.end; first += step)
+        multiply({first, smaller(rows.end, first + step)}, panel, first + step >= rows.end, buffers);
     }
   }
 
  private:
-  static constexpr int64_t kTileRows = 6, kFewestRows = 24, kTasksPerThread = 4;
+  static constexpr int64_t kFewestRows = 24, kTasksPerThread = 4;
+
+  void multiply(Range rows, int64_t panel, bool fetches_next, const Buffers& buffers) const {
+    constexpr int64_t kOneRun = 0;
+    const auto* const rounded = static_cast<const std::byte*>(buffers.inputs[0]);
+    const Range columns = panels_.columns(panel);
+    const int64_t width = panels_.width(panel);
+    const Scratch<int32_t> sums(rows.size() * width);
+    const Scratch<int64_t> offsets(rows.size());
+    for (int64_t row = 0; row < rows.size(); ++row)
+      offsets[row] = (rows.begin + row) * layout_.row_bytes / int64_t{sizeof(typename F::KernelInput)};
+    const Weight* const weights = packing_.template weights<Weight>() + columns.begin * p_.padded_depth();
+    multiply_panel<F>(context_, {.input = reinterpret_cast<const F::KernelInput*>(rounded + layout_.first_row),
+                                 .input_rows = offsets.data(),
+                                 .rows = rows.size(),
+                                 .runs = &kOneRun,
+                                 .run_count = 1,
+                                 .run_length = p_.padded_depth(),
+                                 .weights = weights,
+                                 .weight_stride = width * F::kUnit,
+                                 .columns = columns.size(),
+                                 .upcoming = fetches_next ? weights + width * p_.padded_depth() : nullptr,
+                                 .sums = sums.data(),
+                                 .sums_stride = width});
+    finish(context_, p_, buffers,
+           {sums.data(), width, rows.size(), columns.size(), reinterpret_cast<const float*>(rounded) + rows.begin,
+            reinterpret_cast<const int32_t*>(packing_.template weights<Weight>() + weight_count()) + columns.begin},
+           rows.begin, columns.begin);
+  }
 
   int64_t weight_count() const { return panels_.padded_columns() * p_.padded_depth(); }
 
@@ -132,6 +138,8 @@ class RotatedGemm final : public Layer {
   const RotatedLinear p_;
   const RoundedLayout layout_;
   const Panels panels_;
+  const bool uses_matrices_ = std::is_same_v<F, ByteQuads> && context_.target->matrix != nullptr;
+  const int64_t tile_rows_ = uses_matrices_ ? 32 : 6;
   Packing packing_;
   int64_t row_blocks_ = 1, column_blocks_ = 1;
 };

@@ -8,7 +8,7 @@ namespace torch_ext::TORCH_EXT_TARGET {
 
 template <class F>
 class MatrixGemm {
-  using Sum = F::Sum;
+  using Sum = typename F::Sum;
   using Bytes = Vec<uint8_t>;
 
  public:

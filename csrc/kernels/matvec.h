@@ -41,7 +41,7 @@ inline void with_stored_floats(FloatType type, Run&& run) {
   const WidenJob job = shared;
   with_stored_floats(job.type, [&]<class Stored>(Stored) {
     for (int64_t row = 0; row < job.rows; ++row) {
-      const auto* input = static_cast<const Stored::Element*>(job.input) + row * job.input_stride;
+      const auto* input = static_cast<const typename Stored::Element*>(job.input) + row * job.input_stride;
       float* const output = job.output + row * job.output_stride;
       along(job.columns, [&](auto access, int64_t c) { access.write(output + c, Stored::read(access, input + c)); });
     }
@@ -95,7 +95,7 @@ inline void each_dots_tile(int64_t rows, int64_t columns, auto visit) {
 
 template <class Stored, int Rows, int Columns>
 [[gnu::flatten, gnu::noinline]] void dots_tiles(const MatvecJob& shared, int64_t row, Range columns, int64_t apart) {
-  using Weight = Stored::Element;
+  using Weight = typename Stored::Element;
   const MatvecJob job = shared;
   const float* inputs[Rows];
   unroll<Rows>([&](int r) { inputs[r] = job.input + (row + r) * job.input_stride; });
@@ -132,7 +132,7 @@ inline void matvec_by_dots(const MatvecJob& job) {
 // Adds the products of `Steps` inputs, from `k` on and `apart` from each other, to one row of sums in L1.
 template <class Stored, int Steps>
 inline void add_scaled_weights(const MatvecJob& job, int64_t row, int64_t k, int64_t apart) {
-  using Weight = Stored::Element;
+  using Weight = typename Stored::Element;
   const Weight* weights[Steps];
   Floats inputs[Steps];
   unroll<Steps>([&](int i) {

@@ -190,7 +190,7 @@ inline Floats log(Floats x) {
   const Floats n = convert<Floats>(exponent - (is_subnormal & 23));
   const Floats result = n * 0x1.63p-1F + (f - (s * (f - tail) + n * 2.12194440e-4F));
   const Floats others = x == 0.0F ? splat<Floats>(-kInfinity) : x < 0.0F ? splat<Floats>(__builtin_nanf("")) : x;
-  return (x > 0.0F) & (x < kInfinity) ? result : others;
+  return ((x > 0.0F) & (x < kInfinity)) ? result : others;
 }
 
 inline Floats with_sign_of(Floats magnitude, Floats x) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "base/memory.h"
 #include "ops/conv/packed_weights.h"
@@ -43,7 +42,7 @@ int64_t packed_depth(const ConvShape& shape, int64_t run_taps) {
 template <class Weight>
 bool all_finite(const Weight* weights, int64_t count) {
   int others = 0;
-  for (int64_t i = 0; i < count; ++i) others |= !(std::abs(weights[i]) <= std::numeric_limits<Weight>::max());
+  for (int64_t i = 0; i < count; ++i) others |= !std::isfinite(weights[i]);
   return others == 0;
 }
 

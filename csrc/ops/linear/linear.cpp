@@ -19,7 +19,7 @@ int64_t threads_for(const Context& context, const Linear& p) {
 // Each thread packs a panel of weights at a time, straight into its own cache. The rows are F's operands already.
 template <class F>
 class PanelGemm final : public Layer {
-  using Weight = F::Weight;
+  using Weight = typename F::Weight;
   static constexpr bool kWidens = std::is_same_v<F, Float32>;
 
  public:
@@ -56,7 +56,7 @@ class PanelGemm final : public Layer {
         const int64_t width = panels_.width(panel);
         Weight* const weights = &packed[row_blocks_ > 1 ? (panel - own.begin) * panel_size : 0];
         if (first == 0) pack(columns, width, weights);
-        multiply({.input = static_cast<const F::KernelInput*>(buffers.inputs[0]),
+        multiply({.input = static_cast<const typename F::KernelInput*>(buffers.inputs[0]),
                   .input_rows = offsets.data(),
                   .rows = rows.size(),
                   .runs = &kOneRun,

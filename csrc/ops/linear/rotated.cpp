@@ -49,7 +49,7 @@ struct RoundedLayout {
 
 template <class F>
 class RotatedGemm final : public Layer {
-  using Weight = F::Weight;
+  using Weight = typename F::Weight;
 
  public:
   RotatedGemm(const Context& context, const RotatedLinear& linear, PackedWeights& kept)
@@ -89,7 +89,7 @@ class RotatedGemm final : public Layer {
     for (int64_t row = 0; row < rows.size(); ++row)
       offsets[row] = (rows.begin + row) * layout_.row_bytes / int64_t{sizeof(typename F::KernelInput)};
     const Weight* const weights = packing_.template weights<Weight>() + columns.begin * p_.padded_depth();
-    multiply_panel<F>(context_, {.input = reinterpret_cast<const F::KernelInput*>(rounded + layout_.first_row),
+    multiply_panel<F>(context_, {.input = reinterpret_cast<const typename F::KernelInput*>(rounded + layout_.first_row),
                                  .input_rows = offsets.data(),
                                  .rows = rows.size(),
                                  .runs = &kOneRun,

@@ -118,6 +118,7 @@ GLUE = [
     ),
     *("{a}.gather(-1, ({b} > 0.37).long())", "{a}.index_select(-1, torch.arange({a}.size(-1)) // 2)"),
     *("torch.full_like({a}, 2) - {b}", "{a}.new_ones({b}.shape) * {b}", "{a} + torch.arange({a}.size(-1)) % 3"),
+    *(f"(({{a}} > 0.37).float() / ({{b}} < 0.11)).{name}()" for name in ("isnan", "isinf", "isfinite")),
     *("{a}.split([1, 3], 1)[1]", "{a}.movedim(1, -1)", "torch.einsum('...c,...d->...cd', {a}, {a})[..., :2]"),
 ]
 KINDS = [(LAYERS, 7), (GLUE, 6), (ARITHMETIC, 5), (VIEWS, 6), (WRITES, 4), (SIZES, 1), (DTYPES, 1.5), (BRANCHES, 0.5)]

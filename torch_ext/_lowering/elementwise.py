@@ -128,6 +128,14 @@ def _comparison(function: str, swaps: bool = False) -> nodes.Rule:
     return lower
 
 
+def _classification(build: Callable[[list[Any]], list[Any]]) -> nodes.Rule:
+    def lower(node: fx.Node) -> fx.Node:
+        engine.require_supported(source := nodes.first_input(node), dtypes=REALS)
+        return expression(node, build([source]))
+
+    return lower
+
+
 def _choice(node: fx.Node, condition: Any, a: Any, b: Any) -> fx.Node:
     engine.require_supported(node, dtypes=ANY)
     dtype: Any = nodes.dtype(node)
@@ -246,6 +254,9 @@ _FAMILIES: list[tuple[list[Any], nodes.Rule]] = [
     (_overloads(aten.le), _comparison("less_equal")),
     (_overloads(aten.gt), _comparison("less", swaps=True)),
     (_overloads(aten.ge), _comparison("less_equal", swaps=True)),
+    ([aten.isnan.default], _classification(lambda x: [*x, *x, "not_equal"])),
+    ([aten.isinf.default], _classification(lambda x: [*x, "abs", math.inf, "equal"])),
+    ([aten.isfinite.default], _classification(lambda x: [*x, "abs", math.inf, "less"])),
     ([aten.logical_and.default, aten.bitwise_and.Tensor, aten.__and__.Tensor], _rule((torch.bool,), _call("minimum"))),
     ([aten.logical_or.default, aten.bitwise_or.Tensor, aten.__or__.Tensor], _rule((torch.bool,), _call("maximum"))),
     (

@@ -38,6 +38,23 @@ def test_one_capture_serves_every_batch_size_and_length():
     assert captures(fast) == 1
 
 
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda x: x.size(0) == 1,
+        lambda x: x.size(1) <= 3 <= x.size(1),
+        lambda x: x.size(0) * 2 == x.size(1) - 1,
+        lambda x: len(list(x.unbind(1))) == 3,
+        lambda x: x.stride(0) == 24,
+    ],
+    ids=["equality", "two bounds", "relation", "loop", "stride"],
+)
+def test_a_size_that_the_python_fixes_is_guarded(question):
+    fast, plain = twins(Lambda(lambda m, x: m.a(x) if question(x) else -m.a(x), a=nn.Linear(8, 8)))
+    for sizes in [(1, 3), (2, 3), (1, 4), (2, 5), (1, 3)]:
+        assert_same_behaviour(fast, plain, torch.randn(*sizes, 8))
+
+
 def test_ragged_bags_need_one_capture():
     def forward(self, ids):
         start = torch.zeros(1, dtype=torch.long)

@@ -55,6 +55,11 @@ OF_THE_PROCESS = (
 )
 
 
+def _is_fixed(size: Any) -> bool:
+    """The conditions on sizes leave these out, also where the trace began with a symbol and then fixed it."""
+    return type(size) is int or size.node.maybe_as_int() is not None
+
+
 @dataclass
 class _Place:
     """A value that guards read, or that lies on the way to one."""
@@ -119,7 +124,7 @@ class _Tree:
         geometry = self.output.input_source_to_sizes_strides[guard.originating_source]
         for name in ("size", "stride"):
             first = 2 if name == "stride" and guard.name in self.caches else 0
-            fixed = [dim for dim, size in enumerate(geometry[name]) if type(size) is int and dim >= first]
+            fixed = [dim for dim, size in enumerate(geometry[name]) if _is_fixed(size) and dim >= first]
             if len(fixed) == value.dim():
                 yield "equals", f"{{}}.{name}()"
             else:

@@ -70,8 +70,9 @@ def tiny(family, dtype=torch.float32):
 
 
 def twins(family, dtype=torch.float32, **options):
+    """The first one raises if it leaves a layer to PyTorch."""
     plain = tiny(family, dtype)
-    return optimize(copy.deepcopy(plain), inplace=True, **options), plain
+    return optimize(copy.deepcopy(plain), inplace=True, fallback="error", **options), plain
 
 
 def prompt(model, batch=1, length=6):
@@ -127,7 +128,7 @@ def test_a_narrow_model_is_as_close_to_float32_as_eager_is(family, dtype):
     exact = wide(**{name: x.float() if x.is_floating_point() else x for name, x in given.items()}).logits
     with on_our_kernels():
         actual = fast(**given).logits
-    assert actual.dtype == dtype and report(fast).startswith("100%")
+    assert actual.dtype == dtype
     assert (actual - exact).norm() <= (plain(**given).logits - exact).norm()
 
 
@@ -141,10 +142,8 @@ def test_a_narrow_model_is_as_close_to_float32_as_eager_is(family, dtype):
 def test_each_way_to_generate(family, batch, options):
     fast, plain = twins(family)
     assert_generates_alike(fast, plain, prompt(plain, batch), **options)
-    assert report(fast).startswith("100%"), report(fast)
 
 
-@pytest.mark.slow
 def test_a_cache_serves_later_turns_and_two_continuations():
     fast, plain = twins("llama")
     first = assert_generates_alike(fast, plain, prompt(plain))

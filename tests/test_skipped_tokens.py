@@ -106,6 +106,7 @@ def test_what_raises_in_eager_still_raises():
 @pytest.mark.parametrize("precision", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_a_reranker_computes_only_real_tokens(precision):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes["max_position_embeddings"] = 64  # a large table would be int8, and have a linear layer that rotates it back
     plain = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, **sizes)).eval()
     fast, (ids, keep) = optimize(copy.deepcopy(plain), inplace=True, precision=precision), next(batches())
     assert_same_behaviour(

@@ -223,9 +223,9 @@ def runners(rng, model, source, example, counts, boost):
         yield "pickle", pickle.loads(pickle.dumps(fast))
     if is_whole and rng.random() < 0.02 * boost:
         yield "export", reloaded(torch.export.save, torch.export.load, torch.export.export(fast, (example,))).module()
-    if (draw := rng.random() / boost) < 0.02:
+    if rng.random() < 0.25:  # most users take this form
         yield "in place", torch_ext.optimize(copy.deepcopy(model), inplace=True)
-    elif draw < 0.07:
+    if rng.random() < 0.05 * boost:
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -36,6 +36,25 @@ VIEWS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:torch_ext")
+@pytest.mark.parametrize("form", ["in place", "backend"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[1:], lambda x: nn.functional.dropout(x, training=False), lambda x: torch.einsum("a...->...a", x)],
+    ids=["slice", "dropout", "einsum"],
+)
+def test_a_capture_does_not_repeat_a_write_to_an_input_or_a_buffer(view, form, no_grad, fresh_dynamo):
+    def forward(self, x):
+        view(x).mul_(2), view(self.count).add_(1)
+        return self.a(x)
+
+    model = with_convs(forward)
+    model.register_buffer("count", torch.zeros(2, 2))
+    fast = optimize(model, inplace=True) if form == "in place" else torch.compile(model, backend="torch_ext")
+    fast(x := X.clone())
+    assert torch.equal(x[1], X[1] * 2) and model.count[1, 1] == 1
+
+
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_write_reaches_the_base_exactly_where_it_did(view, layout):

@@ -31,7 +31,7 @@ from torch_ext._frontend.substitute import always_contiguous
 from torch_ext._fx import aliases, nodes
 from torch_ext._fx.errors import Mistraced, NotCapturable, first_line
 from torch_ext._fx.facts import Memory, describe, facts
-from torch_ext._fx.layouts import lies_in, memory_order
+from torch_ext._fx.layouts import lies_in, memory_order, storages
 from torch_ext._torch_compat import pytree
 
 aten = torch.ops.aten
@@ -228,13 +228,15 @@ def _note_real_memory(graph: fx.Graph, examples: list[Any]) -> None:
         # A size of 1 hides a dimension's place, which other calls need.
         if general and not all(map(nodes.is_fixed, nodes.shape(node))) and lies_in(values[node], general.order):
             facts(node).memory = dataclasses.replace(facts(node).memory, order=general.order)  # type: ignore[type-var]
+        # Only the values tell whether a write would reach the caller's memory, as it does through dropout.
+        for target in nodes.written(node.next):
+            if storages(value := values[target]) & given:
+                values[target] = value.new_empty_strided(value.shape, value.stride()).copy_(value)
 
     values = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
+    given = storages(values)
     try:
         with quietly(), for_inference():
-            for index, node in enumerate(graph.find_nodes(op="placeholder")):
-                if isinstance(given := values[index], Tensor) and aliases.writers(aliases.group_of(node)):
-                    values[index] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
             evaluate_seeded(graph, values, visit)
     except (RuntimeError, IndexError) as error:
         raise NotCapturable(first_line(error)) from error

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from in_place_fuzz import Streaming
 from networks import Lambda, assert_same_behaviour, ready
 from support import IS_OLD_TORCH, assert_near, run_python, scripted
 from torch import nn
@@ -17,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize, prune
 
 import torch_ext
+from torch_ext._frontend.dynamo_capture import without_collections
 from torch_ext._library import native
 from torch_ext._runtime import compiled, weights
 
@@ -102,6 +104,15 @@ def test_a_write_is_followed(form, write):
         WRITES[write](model[index])
         assert_same_behaviour(fast, reference(model), X)
         assert not torch.allclose(before, fast(X), atol=1e-4)
+
+
+@pytest.mark.skipif(IS_OLD_TORCH, reason="Dynamo keeps weak references to the parameters")
+def test_weights_can_be_swapped_before_the_garbage_of_a_capture_is_collected():
+    model, x = torch_ext.optimize(Streaming().eval(), inplace=True), torch.randn(2, 5, 16)
+    with without_collections():
+        model(x)
+        torch.utils.swap_tensors(model.head.weight, nn.Parameter(torch.zeros(16, 16)))
+        assert torch.equal(model(x)[0], model.head.bias.expand_as(x))
 
 
 def lying_in_an_array(weight):

@@ -202,9 +202,9 @@ class Accelerator:
             cause = f"{hooked[0][0]!r} has hooks, and {_cause_of(error)}" if hooked else _cause_of(error)
         self._attempts[bool(hooked)] += 1
         # Dynamo's garbage holds the inputs, and after a failure the caller's frames. A tensor with a history among
-        # those would stop `swap_tensors` on a weight.
+        # those would stop `swap_tensors` on a weight, as would a weak reference from a trace that it began anew.
         has_history = any(each.grad_fn is not None for each in tensors_in((call["args"], call["kwargs"])))
-        if has_history or (cause and torch.is_grad_enabled()):
+        if has_history or (cause and torch.is_grad_enabled()) or any(map(weakref.getweakrefcount, module.parameters())):
             gc.collect()
         try:
             return (MISSED, cause) if cause else (self.captures.run(call), "its graph does not fit it")

@@ -55,6 +55,13 @@ def test_a_size_that_the_python_fixes_is_guarded(question):
         assert_same_behaviour(fast, plain, torch.randn(*sizes, 8))
 
 
+def test_a_float_argument_is_guarded_by_its_exact_value():
+    fast, plain = twins(Lambda(lambda m, x, divisor: (m.a(x) / divisor).nan_to_num(0, 1, -1), a=nn.Linear(8, 8)))
+    for divisor in [0.0, -0.0, float("nan"), 2.0] * 2:
+        assert_same_behaviour(fast, plain, torch.randn(3, 8), divisor)
+    assert captures(fast) == 4
+
+
 def test_ragged_bags_need_one_capture():
     def forward(self, ids):
         start = torch.zeros(1, dtype=torch.long)

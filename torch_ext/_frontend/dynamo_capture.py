@@ -110,7 +110,7 @@ class _Recorder:
 
     def note_bytecode(self, code: CodeType, bytecode: CodeType) -> None:
         if code is self.entry.__code__:
-            self.bytecode = bytecode
+            self.bytecode = bytecode.replace()  # Dynamo's own has callbacks, which fail if it lives until Python exits
 
     def take_guards(self, _: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
         if self.traced is not None:

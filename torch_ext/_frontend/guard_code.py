@@ -24,8 +24,9 @@ def observations(steps: list[Step], local_names: dict[str, Any], global_names: d
         yield None if kind == "go" else value
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _defies_equality(value: Any) -> bool:
+    """NaN differs from itself, and 0.0 equals -0.0."""
+    return isinstance(value, float) and (value == 0 or math.isnan(value))
 
 
 class Guards:
@@ -77,8 +78,8 @@ class Guards:
             failure = f"not ({code})"
         elif kind == "is":
             failure = self._is_other(code, value)
-        elif _is_nan(value):
-            failure = f"{code} == {code}"
+        elif _defies_equality(value):
+            failure = f"repr({code}) != {repr(value)!r}"
         else:
             is_literal = type(value) in (int, str)
             kept = copy.copy(value) if type(value) in (list, set, dict) else value

@@ -60,7 +60,8 @@ bench-manual: build .venv/peers
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
-	$(BENCH) generation
+	$(BENCH) generation --cases short long
+	$(BENCH) generation --cases batch beams --precisions float32 --output $(RESULTS)/generation-batches
 	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders
 	$(BENCH).startup
 	$(BENCH).threads

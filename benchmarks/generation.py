@@ -9,6 +9,7 @@ import itertools
 import statistics
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,6 +95,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--precisions", nargs="+", default=["float32", "int8"])
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=report.RESULTS / "generation", help="gets .json")
     options = parser.parse_args(arguments)
     set_up()
     torch.set_num_threads(2)
@@ -129,4 +131,4 @@ def main(arguments: list[str]) -> None:
                 f"{key} {precision} {case}: {rows[-1]['ratio']:.2f}x, {share:.0%} of bandwidth; {'; '.join(figures)}",
                 flush=True,
             )
-    report.save(report.RESULTS / "generation", bandwidth=bandwidth, rows=rows)
+    report.save(options.output, bandwidth=bandwidth, rows=rows)

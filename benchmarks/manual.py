@@ -130,6 +130,7 @@ TABLES = {
     "startup": startup,
     "threads": measures,
     "generation": generation,
+    "generation-batches": generation,
     "encoders": encoders,
     "precisions": precisions,
     "networks": networks,

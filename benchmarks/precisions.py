@@ -53,6 +53,7 @@ def chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     for name, axes in zip(names, figure.subplots(1, len(names), sharex=True, squeeze=False)[0], strict=True):
         for row in (row for row in rows if row["network"] == name):
             axes.plot(row["error"], row["speed"], MARKERS[row["precision"]], color=COLOURS[row["engine"]])
+        axes.margins(y=0.15)
         axes.set(title=name.split("/")[-1].split(".")[0], xscale="log", xlim=(1e-7, 3), ylim=0, xlabel="error")
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("speed over eager PyTorch")

@@ -56,9 +56,9 @@ def test_a_size_that_the_python_fixes_is_guarded(question):
 
 
 def test_a_float_argument_is_guarded_by_its_exact_value():
-    fast, plain = twins(Lambda(lambda m, x, divisor: (m.a(x) / divisor).nan_to_num(0, 1, -1), a=nn.Linear(8, 8)))
+    fast, plain = twins(Lambda(lambda m, pair: (m.a(pair[0]) / pair[1]).nan_to_num(0, 1, -1), a=nn.Linear(8, 8)))
     for divisor in [0.0, -0.0, float("nan"), 2.0] * 2:
-        assert_same_behaviour(fast, plain, torch.randn(3, 8), divisor)
+        assert_same_behaviour(fast, plain, (torch.randn(3, 8), divisor))
     assert captures(fast) == 4
 
 

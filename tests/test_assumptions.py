@@ -155,3 +155,26 @@ def test_a_batch_that_changes_the_path_unseen_is_still_right(forward):
     with on_our_kernels():
         for x in (torch.randn(batch, 3, 9, 9) for batch in (1, 2, 3)):
             assert_near(fast(x), model(x).detach(), 1e-5)
+
+
+def test_a_model_that_asks_whether_two_arguments_are_one_gets_its_own_answer():
+    model = Lambda(lambda m, pair: m.a(pair[0]) + (pair[0] is pair[1]), a=nn.Linear(8, 8))
+    x, y = torch.randn(2, 3, 8)
+    for example in ((x, x), (x, y)):
+        fast = optimize(model, (example,))
+        assert_same_behaviour(fast, model, (x, x))
+        assert_same_behaviour(fast, model, (x, y))
+
+
+def test_a_model_that_asks_for_a_storage_offset_gets_its_own_answer():
+    model, rows = Lambda(lambda m, x: m.a(x) + x.storage_offset(), a=nn.Linear(8, 8)), torch.randn(5, 8)
+    assert_same_behaviour(optimize(model, (rows[:3],)), model, rows[2:])
+
+
+def test_a_batch_of_one_hides_no_branch_on_strides():
+    model = Lambda(lambda m, x: m.a(x) + x.is_contiguous(), a=nn.Linear(8, 8))
+    fast = as_saved(optimize(model, (torch.randn(1, 8),)))
+    assert_same_behaviour(fast, model, torch.randn(3, 8))
+    for other in (torch.randn(8, 3).t(), torch.randn(3, 16)[:, :8]):
+        with pytest.raises(RuntimeError, match="was optimized for"):
+            fast(other)

@@ -32,7 +32,7 @@ DTYPE_QUESTIONS = (
     *(torch.result_type, Tensor.new_tensor, Tensor.new),
 )
 LAYOUT_QUESTIONS = (Tensor.is_contiguous, Tensor.stride, Tensor.dim_order, Tensor.storage_offset)
-SAME = 1e-4  # of the largest value: both sides run PyTorch's kernels
+SAME, SAME_IN_16_BITS = 1e-4, 0.05  # of the largest value: both sides run PyTorch's kernels
 
 
 class _SameAnswers(Exception):
@@ -132,6 +132,10 @@ class Prober:
         answers = self._answers(LAYOUT_QUESTIONS)
         if answers and self._agrees(self.given) is False:  # capture answers for contiguous tensors
             raise NotCapturable("forward depends on a tensor's strides")
+        if answers and self._answers((Tensor.storage_offset,)):
+            raise NotCapturable("forward asks for a tensor's storage offset")
+        if answers and (larger := self._without_sizes_of_one()):
+            Prober(self.model, self.part, larger).refuse_layouts(set())
         sharing = self._sharing(self.given, watched) if watched else []
         for index, tensor in enumerate(self.given if answers or watched else []):
             for other in _other_layouts(tensor):
@@ -140,6 +144,37 @@ class Prober:
                     watched and self._sharing(tensors, watched) != sharing and self._agrees(tensors) is not None
                 ):
                     self.part.layouts[index] = list(memory_order(tensor))
+
+    def _without_sizes_of_one(self) -> list[Tensor] | None:
+        """Those make several layouts alike. None if no such size is free."""
+        shapes = [
+            [2 if size == 1 and fixed < 0 else size for size, fixed in zip(x.shape, sizes, strict=True)]
+            for x, sizes in zip(self.given, self.part.rules.fixed, strict=True)
+        ]
+        if shapes == [list(x.shape) for x in self.given] or not self.part.rules.allows(shapes):
+            return None
+        larger = [_resized(x, shape) for x, shape in zip(self.given, shapes, strict=True)]
+        return larger if self._agrees(larger) else None
+
+    def check_identities(self) -> None:
+        """A graph cannot tell whether two arguments are one object."""
+        firsts: dict[Any, int] = {}
+        places = [firsts.setdefault((x.shape, x.dtype), index) for index, x in enumerate(self.given)]
+        if len(firsts) == len(places):
+            return
+
+        def results(passed: Any) -> list[Tensor]:
+            own = cloned(self.given)
+            with seeded():
+                return with_slots(self.part.interface.call(self.model, [passed(own[place]) for place in places]))[1]
+
+        try:
+            same, apart = results(lambda x: x), results(Tensor.detach)
+        except Exception:  # the model refuses these inputs
+            return
+        is_narrow = any(x.dtype in (torch.float16, torch.bfloat16) for x in same)
+        if not agree(same, apart, SAME_IN_16_BITS if is_narrow else SAME):
+            raise NotCapturable("its result depends on whether two arguments are the same tensor")
 
     def _agrees_when_grown(self, dims: set[tuple[int, int]]) -> bool | None:
         """None if the model takes none of the sizes that are tried."""
@@ -193,6 +228,7 @@ def probe(model: torch.nn.Module, part: Capture, given: list[Tensor], watched: s
     with quietly():
         if unsound := prober.unsound_dims():
             return unsound
+        prober.check_identities()
         prober.refuse_dtypes()
         prober.refuse_layouts(watched)
     return set()

@@ -16,7 +16,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 from networks import ready
-from support import assert_near
+from support import IS_OLD_TORCH, assert_near
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -211,6 +211,8 @@ ACTIONS = {
     **dict.fromkeys([Subject.share_memory, Subject.toggle_a_parametrization, Subject.replace_a_layer], 1),
     **dict.fromkeys([Subject.duplicate, Subject.restore], 1),
 }
+if IS_OLD_TORCH:  # its Dynamo keeps weak references to the parameters
+    del ACTIONS[Subject.swap]
 
 
 def new_twins(seed):

@@ -270,7 +270,7 @@ def test_deleting_a_model_frees_what_was_made_for_it(maker):
     assert native.packed_bytes() > 0
     del model, fast
     gc.collect()
-    if IS_OLD_TORCH and maker == "backend":
+    if IS_OLD_TORCH and "copy" not in maker:
         native.forget_weights([])  # as the next new weight does
     assert (live_weights(), native.packed_bytes(), storage.expired()) == (before, 0, True)
 
@@ -283,7 +283,10 @@ def test_restore_frees_what_was_made(maker):
     MAKERS[maker](model)(X)
     graphs = [weakref.ref(each) for each in model._torch_ext.statistics._compiled]
     torch_ext.restore(model)
-    assert (live_weights(), native.packed_bytes()) == (before, 0)
+    assert live_weights() == before
+    if IS_OLD_TORCH and maker == "int8":
+        native.forget_weights([])  # as the next new weight does
+    assert native.packed_bytes() == 0
     assert graphs and not any(each() for each in graphs)
 
 

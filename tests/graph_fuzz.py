@@ -238,10 +238,13 @@ def lies_like(model, x, example):
     batch = torch.cat([example, example]) if len(example) == 1 else example
     try:
         results = [[*model(given), given] for given in (x.clone(), example.clone(), batch.clone())]
+        others = [*model(given := example + 1), given]
     except (RuntimeError, IndexError, ValueError):
         return False
-    for tensors in zip(*results, strict=True):
-        if tensors[1].untyped_storage().nbytes() > tensors[1].nbytes and torch.equal(tensors[1], tensors[2]):
+    for other, *tensors in zip(others, *results, strict=True):
+        # A trace may fix a batch of one, and then what follows from sizes alone is constant too.
+        is_constant = torch.equal(tensors[1], other if len(example) == 1 else tensors[2])
+        if tensors[1].untyped_storage().nbytes() > tensors[1].nbytes and is_constant:
             return False  # a part of a constant comes back as a dense copy
         if len({tensor.dim() for tensor in tensors}) > 1:
             return False

@@ -117,6 +117,7 @@ GLUE = [
         "{a}[:, [1, 0, -1]]",
     ),
     *("{a}.gather(-1, ({b} > 0.37).long())", "{a}.index_select(-1, torch.arange({a}.size(-1)) // 2)"),
+    "{a}.clone().index_copy_(-1, torch.arange({a}.size(-1)).flip(0)[:2], {a}[..., :2] * 2)",
     *("torch.full_like({a}, 2) - {b}", "{a}.new_ones({b}.shape) * {b}", "{a} + torch.arange({a}.size(-1)) % 3"),
     *(f"(({{a}} > 0.37).float() / ({{b}} < 0.11)).{name}()" for name in ("isnan", "isinf", "isfinite")),
     *("{a}.split([1, 3], 1)[1]", "{a}.movedim(1, -1)", "torch.einsum('...c,...d->...cd', {a}, {a})[..., :2]"),

@@ -49,7 +49,7 @@ class RandomGlue:
                 for at, x in enumerate(self.values)
                 if 0 < x.dim() < 6 and 0 < x.numel() < 9000 and at not in self.inexact
             ]
-            rng.choice([*steps, self.multiply, self.experts, self.attend_to_spans])(
+            rng.choice([*steps, self.index_copy, self.multiply, self.experts, self.attend_to_spans])(
                 rng.choice([*usable[-1:], rng.choice([0, *usable])])
             )
 
@@ -149,6 +149,16 @@ class RandomGlue:
         self.add(
             f"gather inputs=%{at} indices={','.join(f'%{each}' for each in indices)} axis={axis} out_of_range=wraps", y
         )
+
+    def index_copy(self, at):
+        rng, x = self.rng, self.values[at]
+        axis, sizes = rng.randrange(x.dim()), list(x.shape)
+        places = torch.tensor(rng.sample(range(sizes[axis]), rng.randint(0, min(3, sizes[axis]))), dtype=torch.int64)
+        sizes[axis], wraps = len(places), rng.randrange(2)
+        source = self.given(sizes, x.dtype)
+        indices = self.given([len(places)], torch.int64, values=places - wraps * x.size(axis))
+        line = f"index_copy inputs=%{at},%{source} indices=%{indices} axis={axis} wraps={wraps}"
+        self.add(line, x.index_copy(axis, places, self.values[source]))
 
     def reduce(self, at):
         x = self.values[at]

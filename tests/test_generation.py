@@ -9,6 +9,7 @@ from networks import on_our_kernels, operators_run
 from support import assert_near
 
 from torch_ext import optimize, report
+from torch_ext._library import native
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 DECODER = {
@@ -102,8 +103,8 @@ def assert_generates_alike(fast, plain, given, **options):
     return actual
 
 
-def engine_calls_of_a_step(fast, given):
-    longer, shorter = (operators_run(lambda count=count: generated(fast, given, count)) for count in (7, 6))
+def engine_calls_of_a_step(fast, given, **options):
+    longer, shorter = (operators_run(lambda count=count: generated(fast, given, count, **options)) for count in (7, 6))
     return longer.count("torch_ext::run_program") - shorter.count("torch_ext::run_program"), longer
 
 
@@ -142,6 +143,23 @@ def test_a_narrow_model_is_as_close_to_float32_as_eager_is(family, dtype):
 def test_each_way_to_generate(family, batch, options):
     fast, plain = twins(family)
     assert_generates_alike(fast, plain, prompt(plain, batch), **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"cache_implementation": "static"}),
+        *(pytest.param(name, {}, marks=pytest.mark.slow) for name in FAMILIES),
+        pytest.param("t5", {"num_beams": 3}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_step_needs_no_new_plan(family, options):
+    fast, plain = twins(family)
+    assert_generates_alike(fast, plain, given := prompt(plain, 2), count=30, **options)
+    before = native.plans_made()
+    generated(fast, given, count=60, **options)
+    assert native.plans_made() - before <= 2  # a static cache has a new size
+    assert engine_calls_of_a_step(fast, given, **options)[0] <= 2 or family == "mixtral"
 
 
 def test_a_cache_serves_later_turns_and_two_continuations():

@@ -2,6 +2,7 @@
 //
 // The result then shares memory with that tensor. Nobody can tell if the older one dies before its caller goes on, so
 // programs append only between start_appending and finish_appending, which copies each result whose input still lives.
+// Only there, too, does a program overwrite a static cache, since its schema says that it writes to no input.
 #pragma once
 
 #include "bindings/tensors.h"
@@ -18,7 +19,7 @@ class SpareRoom {
   SpareRoom(const engine::Program& program, at::TensorList inputs);
 
   const engine::Numbers& capacities() const { return capacities_; }  // as make_plan takes them
-  Tensor make_output(const char* op, const engine::Plan::Output& output, const Tensor& like) const;
+  Tensor make_output(const char* op, const engine::Plan::Output& output, at::TensorList inputs) const;
 
  private:
   engine::Numbers capacities_;

@@ -81,6 +81,7 @@ void guard_outputs(const std::string& side) { torch_ext::guard_outputs(side); }
 std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
 
 int64_t results_made() { return torch_ext::results_made; }
+int64_t plans_made() { return torch_ext::plans_made; }
 int64_t sparse_products() { return torch_ext::sparse_products; }
 
 std::vector<std::string> algorithms() {

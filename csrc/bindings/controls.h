@@ -57,6 +57,7 @@ void guard_outputs(const std::string& side);
 std::vector<std::string> algorithms();
 std::string latest_algorithm();
 int64_t results_made();  // by our operators, for this thread
+int64_t plans_made();    // likewise
 int64_t sparse_products();
 int64_t threads_that_run();
 double run_peak_loop(bool float64, int64_t iterations);  // on every thread; returns the multiply-adds done

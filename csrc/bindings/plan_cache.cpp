@@ -6,6 +6,7 @@
 
 #include "bindings/fingerprint.h"
 #include "bindings/weak_storage.h"
+#include "engine/resizable_plan.h"
 
 namespace torch_ext {
 namespace {
@@ -41,12 +42,10 @@ class BoundProgram {
 
   const engine::Program& program() const { return program_; }
 
-  engine::Plan plan(const Context& context, at::TensorList inputs, at::TensorList weights, at::IntArrayRef sizes,
-                    const engine::Numbers& capacities) {
-    std::vector<engine::Tensor> given(inputs.size());
-    std::ranges::transform(inputs, given.begin(), described);
-    const auto packings = [&](int64_t index, const std::string& use) { return find_packings(weights, index, use); };
-    return engine::make_plan(context, program_, given, sizes.vec(), {tensors_, data_, packings}, capacities);
+  // They can be used for as long as `weights` can.
+  engine::Constants constants(at::TensorList weights) {
+    return {tensors_, data_,
+            [this, weights](int64_t index, const std::string& use) { return find_packings(weights, index, use); }};
   }
 
  private:
@@ -66,6 +65,14 @@ class BoundProgram {
   std::map<std::pair<int64_t, std::string>, std::shared_ptr<PackedWeights>> packings_;
 };
 
+// A decoder's plan. One call at a time holds it.
+struct Step {
+  std::shared_ptr<BoundProgram> program;
+  PlanKey settings;
+  std::optional<engine::ResizablePlan> plan;
+  std::atomic<bool> is_held = true;
+};
+
 }  // namespace
 
 struct CachedProgram::Entry {
@@ -75,6 +82,7 @@ struct CachedProgram::Entry {
   std::shared_ptr<BoundProgram> program;
   std::vector<WeakStorage> storages;
   std::list<std::pair<PlanKey, std::shared_ptr<const engine::Plan>>> plans;  // the last one used comes first
+  std::vector<std::shared_ptr<Step>> steps = {};
 };
 
 namespace {
@@ -98,9 +106,14 @@ Cache& cache() {
   return *instance;
 }
 
+PlanKey key_of(const Context& context) {
+  return {std::bit_cast<intptr_t>(context.target), context.threads.count, context.strict ? 1 : 0,
+          std::bit_cast<intptr_t>(context.forced_algorithm)};
+}
+
 PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef sizes, at::IntArrayRef capacities) {
-  PlanKey key{std::bit_cast<intptr_t>(context.target),           context.threads.count, context.strict ? 1 : 0,
-              std::bit_cast<intptr_t>(context.forced_algorithm), std::ssize(sizes),     std::ssize(capacities)};
+  PlanKey key = key_of(context);
+  key.insert(key.end(), {std::ssize(sizes), std::ssize(capacities)});
   key.reserve(key.size() + 10 * inputs.size() + sizes.size());
   for (const Tensor& input : inputs) {
     key.push_back(static_cast<int64_t>(input.scalar_type()));
@@ -110,6 +123,13 @@ PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef si
   key.insert(key.end(), sizes.begin(), sizes.end());
   key.insert(key.end(), capacities.begin(), capacities.end());
   return key;
+}
+
+engine::Call call_of(at::TensorList inputs, at::IntArrayRef sizes, const engine::Numbers& capacities) {
+  engine::Call call{{}, sizes.vec(), capacities};
+  call.inputs.reserve(inputs.size());
+  std::ranges::transform(inputs, std::back_inserter(call.inputs), described);
+  return call;
 }
 
 }  // namespace
@@ -175,6 +195,7 @@ const engine::Program& CachedProgram::program() const { return entry_->program->
 std::shared_ptr<const engine::Plan> CachedProgram::plan(const Context& context, at::TensorList inputs,
                                                         at::IntArrayRef sizes,
                                                         const engine::Numbers& capacities) const {
+  if (program().extends_a_cache) return resized_plan(context, call_of(inputs, sizes, capacities));
   PlanKey key = key_of(context, inputs, sizes, capacities);
   auto& plans = entry_->plans;
   CacheLock<Cache> lock;
@@ -184,12 +205,33 @@ std::shared_ptr<const engine::Plan> CachedProgram::plan(const Context& context, 
     return found->second;
   }
   lock.unlock();  // packing takes long. Two threads may both make the same plan.
+  ++plans_made;
   const auto held = std::make_shared<std::pair<std::shared_ptr<BoundProgram>, engine::Plan>>(
-      entry_->program, entry_->program->plan(context, inputs, weights_, sizes, capacities));
+      entry_->program,
+      engine::make_plan(context, program(), call_of(inputs, sizes, capacities), entry_->program->constants(weights_)));
   lock.lock();
   plans.emplace_front(std::move(key), std::shared_ptr<const engine::Plan>(held, &held->second));
   if (plans.size() > kPlansPerProgram) plans.pop_back();
   return plans.front().second;
+}
+
+std::shared_ptr<const engine::Plan> CachedProgram::resized_plan(const Context& context,
+                                                                const engine::Call& call) const {
+  CacheLock<Cache> lock;
+  auto& steps = entry_->steps;
+  const auto free = std::ranges::find_if(steps, [](const auto& each) { return !each->is_held.exchange(true); });
+  const auto step = free != steps.end() ? *free : steps.emplace_back(std::make_shared<Step>());
+  lock.unlock();
+  const std::shared_ptr<Step> held(step.get(), [step](Step*) { step->is_held = false; });
+  const PlanKey settings = std::exchange(step->settings, {});  // they stay empty if an exception spoils the plan
+  const engine::Constants constants = entry_->program->constants(weights_);
+  if (!step->plan || settings != key_of(context) || !step->plan->resize(call, constants)) {
+    ++plans_made;
+    step->program = entry_->program;
+    step->plan.emplace(context, program(), call, constants);
+  }
+  step->settings = key_of(context);
+  return {held, &step->plan->plan()};
 }
 
 void forget_plans(const Storages& storages) {

@@ -33,9 +33,13 @@ class CachedProgram {
                                            const engine::Numbers& capacities) const;
 
  private:
+  std::shared_ptr<const engine::Plan> resized_plan(const Context& context, const engine::Call& call) const;
+
   at::TensorList weights_;
   std::shared_ptr<Entry> entry_;
 };
+
+inline thread_local int64_t plans_made = 0;  // for tests
 
 // Drops the plans that use one of these weights, or one that has died.
 void forget_plans(const Storages& storages);

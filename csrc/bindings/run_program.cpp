@@ -35,7 +35,7 @@ std::vector<Tensor> run(const std::shared_ptr<const ProgramText>& text, std::vec
   const auto plan = cached.plan(context, inputs, sizes, room.capacities());
   std::vector<Tensor> outputs;
   for (const engine::Plan::Output& output : plan->outputs)
-    data.push_back(outputs.emplace_back(room.make_output(kName, output, inputs[0])).data_ptr());
+    data.push_back(outputs.emplace_back(room.make_output(kName, output, inputs)).data_ptr());
   const auto observer = stage_observer();
   const auto allocate = guarded_allocator() != nullptr ? guarded_buffer : recycling() ? nullptr : make_buffer;
   engine::run_plan(threads_to_run_on(context.threads), *plan, data, {observer.get(), allocate});

@@ -75,7 +75,7 @@ std::vector<Tensor> trace_program(std::string_view text, at::TensorList inputs, 
   const engine::Program program = engine::read_program(text, ranks);
   const engine::Shapes shapes(program, signature);
   std::vector<Tensor> outputs;
-  for (const auto& [value, given_order, cache] : program.outputs) {
+  for (const auto& [value, given_order, appends_to, overwrites] : program.outputs) {
     SymSizes own;
     for (const Size size : shapes[value].sizes) own.push_back(symbols.symbol_of(size));
     const Dims order = given_order.empty() ? engine::contiguous_order(shapes[value].rank()) : given_order;

@@ -112,6 +112,7 @@ SizeField Fields::size(std::string_view word) {
   if (!word.starts_with('%')) return {number<int64_t>(word)};
   const size_t dot = word.find('.');
   const Value of = earlier_value(word.substr(0, dot));
+  measured_.push_back(of);
   if (is_size(of) != (dot == std::string_view::npos)) fail(quoted(word) + " is no size");
   return {is_size(of) ? 0 : number<int64_t>(word.substr(dot + 1)), of};
 }

@@ -72,6 +72,7 @@ class Fields {
 
   // Fails if a field was not taken. Returns the values that were, in order.
   Values finish();
+  const Values& measured() const { return measured_; }  // the values that its sizes name
 
  private:
   static constexpr int64_t kAnyCount = 0;
@@ -83,7 +84,7 @@ class Fields {
   std::vector<std::pair<std::string_view, std::string_view>> fields_;
   int64_t line_number_;
   const std::vector<Origin>& origins_;
-  Values operands_;
+  Values operands_, measured_;
 };
 
 }  // namespace torch_ext::engine

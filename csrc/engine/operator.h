@@ -39,6 +39,8 @@ class Operator {
 
   // The operand that its result begins with along the third dimension, if any.
   virtual Value appends_to() const { return kNone; }
+  // The operand that its result is a copy of but for some elements, if any.
+  virtual Value overwrites() const { return kNone; }
 
   virtual double flops(const Planner&) const { return 0; }  // of the direct method
 

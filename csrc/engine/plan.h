@@ -23,6 +23,7 @@ struct Stage {
   std::vector<Address> inputs;
   Address residual = {}, gate = {}, output = {};
   int64_t waits_for = 0;  // that many stages, from the first on, must be done before it starts
+  int64_t serial = 0;     // how many were added before it
 
   // For profiles.
   PerDimension<const Operator*> operators = {};
@@ -43,6 +44,7 @@ struct Stage {
 struct Plan {
   struct Temporary {
     int64_t bytes = 0;
+    int64_t room = bytes;            // that the arena has for it
     int64_t offset = 0;              // in the arena
     const void* constant = nullptr;  // which takes no room there
   };
@@ -62,9 +64,18 @@ struct Plan {
   int64_t first_temporary() const { return inputs + std::ssize(outputs); }
 };
 
-// Throws as Shapes does if the tensors do not fit the program. Outputs append in place only with `capacities`, which
-// say for each input how many tokens its memory could hold, or 0.
-Plan make_plan(const Context& context, const Program& program, const std::vector<Tensor>& inputs, const Numbers& sizes,
-               const Constants& constants, const Numbers& capacities = {});
+// What a plan is made for.
+struct Call {
+  std::vector<Tensor> inputs;
+  Numbers sizes = {};
+  // For each input, how many tokens its memory holds from its first one on, or 0 if no output may share that memory.
+  // Without them, no output gets spare room either.
+  Numbers capacities = {};
+};
+
+Signature signature_of(const Call& call, std::span<const Tensor> constants);
+
+// Throws as Shapes does if the tensors do not fit the program.
+Plan make_plan(const Context& context, const Program& program, const Call& call, const Constants& constants);
 
 }  // namespace torch_ext::engine

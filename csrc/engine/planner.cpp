@@ -28,69 +28,86 @@ Dims Operator::strides(const Planner& planner, Value own) const {
 
 Planner::Planner(const Context& context, const Program& program, const Shapes& shapes, const Constants& constants)
     : context_(context), program_(program), shapes_(shapes), constants_(constants) {
-  values_.reserve(program.values.size());
+  context_.threads.work_per_thread = kWorkPerWaitingThread;
   plan_.stages.reserve(program.operators.size() / 2);
   plan_.inputs = program.inputs;
 }
 
-Plan Planner::run(const std::vector<Tensor>& inputs, Numbers capacities) {
-  for (Value value = 0; value < std::ssize(program_.values); ++value) describe(value, inputs);
-  for (const auto& [value, order, cache] : program_.outputs) {
-    const Tensor& own = (*this)[value];
-    const Dims strides = strides_in(value, order.empty() ? contiguous_order(own.rank()) : order);
-    plan_.outputs.push_back({{own.dtype, own.sizes, strides, {plan_.first_temporary()}}});
-    if (cache != kNone && !capacities.empty() && order.empty() && own.rank() == 4 && own.bytes() >= kLeastCacheBytes)
-      leave_room(plan_.outputs.back(), cache, std::exchange(capacities[source(cache).index], 0));
+Plan& Planner::run(const Call& call) {
+  values_.resize(program_.values.size());
+  for (Value value = 0; value < std::ssize(values_); ++value) {
+    const Origin origin = source(value).origin;
+    if (origin == Origin::input) describe_input(value, call);
+    if (origin == Origin::constant) values_[value].tensor = constants_.tensors[source(value).index];
+    if (origin == Origin::computed) describe_result(value);
   }
+  describe_outputs(call);
   for (auto node = program_.operators.rbegin(); node != program_.operators.rend(); ++node) {
     if ((*this)[(*node)->result].elements() > 0) (*node)->invite_operands(*this);
   }
   for (const auto& node : program_.operators) {
-    if ((*this)[node->result].elements() > 0 && node->waits_for_reader(*this)) {
-      values_[node->result].waiting = true;
-    } else {
-      make(*node);
+    State& state = values_[node->result];
+    state.waiting = state.has_waited = state.tensor.elements() > 0 && node->waits_for_reader(*this);
+    if (!state.waiting) state.additions = additions_of([&] { make(*node); });
+  }
+  for (size_t index = 0; index < plan_.outputs.size(); ++index)
+    output_copies_.push_back(additions_of([&] { copy_to_output(index); }));
+  schedule(plan_);
+  return plan_;
+}
+
+void Planner::describe_input(Value value, const Call& call) {
+  values_[value].tensor = call.inputs[source(value).index];
+  values_[value].tensor.address = {source(value).index};
+}
+
+void Planner::describe_result(Value value) {
+  Tensor& tensor = values_[value].tensor = {shapes_[value].dtype, {}, {}, {}};
+  for (const Size& size : shapes_[value].sizes) tensor.sizes.push_back(size.number());
+  const Operator& node = *source(value).producer;
+  tensor.strides = tensor.elements() > 0 ? node.strides(*this, value) : node.Operator::strides(*this, value);
+}
+
+void Planner::describe_outputs(const Call& call) {
+  Numbers capacities = call.capacities;
+  const auto take_capacity = [&](Value cache) { return std::exchange(capacities[source(cache).index], 0); };
+  plan_.outputs.reserve(program_.outputs.size());
+  for (const auto& [value, order, appends_to, overwrites] : program_.outputs) {
+    const Tensor& own = (*this)[value];
+    const Dims strides = strides_in(value, order.empty() ? contiguous_order(own.rank()) : order);
+    plan_.outputs.push_back({{own.dtype, own.sizes, strides, {plan_.first_temporary()}}});
+    Plan::Output& output = plan_.outputs.back();
+    if (capacities.empty() || !order.empty()) continue;
+    if (appends_to != kNone && own.rank() == 4 && own.bytes() >= kLeastCacheBytes)
+      leave_room(output, appends_to, take_capacity(appends_to));
+    if (overwrites != kNone && source(overwrites).only_reader() != nullptr && take_capacity(overwrites) > 0 &&
+        (*this)[overwrites].has_strides(strides)) {
+      share_memory(output, overwrites);
     }
   }
-  for (size_t index = 0; index < plan_.outputs.size(); ++index) {
-    const Value value = program_.outputs[index].value;
-    current_ = source(value).producer;
-    copy(read(value), plan_.outputs[index]);
-  }
-  return std::move(plan_);
 }
 
-void Planner::describe(Value value, const std::vector<Tensor>& inputs) {
-  const Program::Source& own = source(value);
-  Tensor& tensor = values_.emplace_back().tensor;
-  if (own.origin == Origin::input) {
-    tensor = inputs[own.index];
-    tensor.address = {own.index};
-  } else if (own.origin == Origin::constant) {
-    tensor = constants_.tensors[own.index];
-  } else if (own.origin == Origin::computed) {
-    tensor.dtype = shapes_[value].dtype;
-    for (const Size& size : shapes_[value].sizes) tensor.sizes.push_back(size.number());
-    tensor.strides =
-        tensor.elements() > 0 ? own.producer->strides(*this, value) : own.producer->Operator::strides(*this, value);
-  }
-}
-
-// Where the cache has room, it lies at the start of the output already, and so no stage copies it.
 void Planner::leave_room(Plan::Output& output, Value cache, int64_t capacity) {
-  const auto with_capacity = [&](int64_t tokens) {
-    Dims sizes = output.sizes;
-    sizes[2] = output.capacity = tokens;
-    output.strides = strides_for(sizes, contiguous_order(sizes.size()));
-    return output.strides;
-  };
   const int64_t tokens = output.sizes[2];
-  if (capacity >= tokens && (*this)[cache].has_strides(with_capacity(capacity))) {
-    output.shared_input = source(cache).index;
-    values_[cache].tensor.address = output.address;
-  } else {
-    with_capacity(tokens + larger(kLeastSpareTokens, tokens / 8));
+  if (capacity >= tokens) {
+    output.strides = (*this)[cache].strides;
+    return share_memory(output, cache);
   }
+  Dims sizes = output.sizes;
+  sizes[2] = output.capacity = tokens + larger(kLeastSpareTokens, tokens / 8);
+  output.strides = strides_for(sizes, contiguous_order(sizes.size()));
+}
+
+// The cache lies at the start of the output already, and so no stage copies it.
+void Planner::share_memory(Plan::Output& output, Value cache) {
+  output.shared_input = source(cache).index;
+  values_[cache].tensor.address = output.address;
+}
+
+void Planner::copy_to_output(size_t index) {
+  const Value value = program_.outputs[index].value;
+  current_ = source(value).producer;
+  copy(read(value), plan_.outputs[index]);
 }
 
 void Planner::make(const Operator& node) {
@@ -178,8 +195,12 @@ std::optional<Tensor> Planner::home(Value value) {
 }
 
 Tensor Planner::temporary(Dtype dtype, const Dims& sizes, const Dims& order) {
-  const Tensor made{dtype, sizes, strides_for(sizes, order), {plan_.first_temporary() + std::ssize(plan_.temporaries)}};
-  plan_.temporaries.push_back({made.bytes()});
+  Range& spare = spare_temporaries_;
+  while (spare.size() > 0 && plan_.temporaries[spare.begin].constant != nullptr) ++spare.begin;
+  const int64_t index = spare.size() > 0 ? spare.begin++ : std::ssize(plan_.temporaries);
+  const Tensor made{dtype, sizes, strides_for(sizes, order), {plan_.first_temporary() + index}};
+  if (index == std::ssize(plan_.temporaries)) plan_.temporaries.push_back({made.bytes()});
+  plan_.temporaries[index].bytes = made.bytes();
   return made;
 }
 
@@ -195,7 +216,7 @@ void Planner::copy(const Tensor& from, const Tensor& to) {
 void Planner::add_helper(Stage stage) {
   if (current_ != nullptr) stage.operators = {current_};
   stage.to = stage.from;
-  plan_.stages.push_back(std::move(stage));
+  push(std::move(stage));
 }
 
 void Planner::add(Stage stage, std::span<const Operator* const> fused) {
@@ -209,17 +230,21 @@ void Planner::add(Stage stage, std::span<const Operator* const> fused) {
       stage.bytes += counts_bytes && !values_[operand].waiting ? static_cast<double>((*this)[operand].bytes()) : 0;
   }
   stage.bytes += static_cast<double>((*this)[fused.back()->result].bytes());
+  push(std::move(stage));
+}
+
+void Planner::push(Stage stage) {
+  stage.serial = std::ssize(plan_.stages);
   plan_.stages.push_back(std::move(stage));
 }
 
-Plan make_plan(const Context& context, const Program& program, const std::vector<Tensor>& inputs, const Numbers& sizes,
-               const Constants& constants, const Numbers& capacities) {
-  const Shapes shapes(program, {shapes_of(inputs), shapes_of(constants.tensors), {sizes.begin(), sizes.end()}});
-  Context inside_region = context;
-  inside_region.threads.work_per_thread = kWorkPerWaitingThread;
-  Plan plan = Planner(inside_region, program, shapes, constants).run(inputs, capacities);
-  schedule(plan);
-  return plan;
+Signature signature_of(const Call& call, std::span<const Tensor> constants) {
+  return {shapes_of(call.inputs), shapes_of(constants), {call.sizes.begin(), call.sizes.end()}};
+}
+
+Plan make_plan(const Context& context, const Program& program, const Call& call, const Constants& constants) {
+  const Shapes shapes(program, signature_of(call, constants.tensors));
+  return std::move(Planner(context, program, shapes, constants).run(call));
 }
 
 }  // namespace torch_ext::engine

@@ -13,7 +13,7 @@ class Planner {
  public:
   Planner(const Context& context, const Program& program, const Shapes& shapes, const Constants& constants);
 
-  Plan run(const std::vector<Tensor>& inputs, Numbers capacities);
+  Plan& run(const Call& call);
 
   const Context& context() const { return context_; }
   const Program::Source& source(Value value) const { return program_.values[value]; }
@@ -66,23 +66,44 @@ class Planner {
   Address& derived(Value value, std::string_view form, int64_t axis = -1) { return derived_[{value, form, axis}]; }
 
  private:
+  friend class ResizablePlan;
+
+  struct Additions {
+    Range stages, temporaries;
+  };
+
   struct State {
     Tensor tensor;
     const Operator* host = nullptr;
-    bool waiting = false;
+    bool waiting = false, has_waited = false;
+    Additions additions;  // to the plan, by the operator whose first result it is
   };
 
-  void describe(Value value, const std::vector<Tensor>& inputs);
+  void describe_input(Value value, const Call& call);
+  void describe_result(Value value);
+  void describe_outputs(const Call& call);
   void leave_room(Plan::Output& output, Value cache, int64_t capacity);
+  void share_memory(Plan::Output& output, Value cache);
   void make(const Operator& node);
+  void copy_to_output(size_t index);
+  void push(Stage stage);
 
-  const Context& context_;
+  template <class Work>
+  Additions additions_of(Work work) {
+    const int64_t stages = std::ssize(plan_.stages), temporaries = std::ssize(plan_.temporaries);
+    work();
+    return {{stages, std::ssize(plan_.stages)}, {temporaries, std::ssize(plan_.temporaries)}};
+  }
+
+  Context context_;
   const Program& program_;
   const Shapes& shapes_;
   const Constants& constants_;
   std::vector<State> values_;
   std::unordered_map<Value, Tensor> copies_;  // the latest dense one of each value
   std::map<std::tuple<Value, std::string_view, int64_t>, Address> derived_;
+  std::vector<Additions> output_copies_;
+  Range spare_temporaries_;  // that an operator had before it was prepared again
   const Operator* current_ = nullptr;
   Plan plan_;
 };

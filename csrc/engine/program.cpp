@@ -21,26 +21,31 @@ class Reader {
     const std::string_view kind = fields.kind();
     if (kind == "input") {
       if (fields.flag("padded")) program_.padded_inputs.push_back(program_.inputs);
+      program_.input_values.push_back(std::ssize(origins_));
       add({Origin::input, program_.inputs++});
     } else if (kind == "constant") {
       add({Origin::constant, program_.constants++});
     } else if (kind == "size") {
+      program_.size_values.push_back(std::ssize(origins_));
       add({Origin::size, program_.sizes++});
     } else if (kind == "output") {
       const Value value = fields.tensor("inputs");
       program_.values[value].output = std::ssize(program_.outputs);
-      program_.outputs.push_back({value, read_order(fields, "order"), appended_input(fields, value)});
+      program_.outputs.push_back({value, read_order(fields, "order"),
+                                  cache_of(fields, "appends", value, &Operator::appends_to),
+                                  cache_of(fields, "overwrites", value, &Operator::overwrites)});
     } else {
       return read_operator(fields);
     }
     fields.finish();
   }
 
-  Value appended_input(Fields& fields, Value output) const {
-    if (!fields.flag("appends")) return kNone;
+  Value cache_of(Fields& fields, std::string_view flag, Value output, Value (Operator::*operand)() const) const {
+    if (!fields.flag(flag)) return kNone;
     const Operator* const producer = program_.values[output].producer;
-    const Value first = producer != nullptr ? producer->appends_to() : kNone;
-    if (first == kNone || origins_[first] != Origin::input) fields.fail("it does not append to an input");
+    const Value first = producer != nullptr ? (producer->*operand)() : kNone;
+    if (first == kNone || origins_[first] != Origin::input)
+      fields.fail(quoted(flag) + " needs an operator that does so to an input");
     return first;
   }
 
@@ -55,6 +60,8 @@ class Reader {
     node.operands = fields.finish();
     node.result = std::ssize(origins_);
     for (const Value operand : node.operands) program_.values[operand].readers.push_back(&node);
+    for (const Value each : fields.measured()) program_.values[each].size_readers.push_back(&node);
+    program_.extends_a_cache |= node.appends_to() != kNone && origins_[node.appends_to()] == Origin::input;
     for (int64_t i = 0; i < node.results(); ++i) add({.producer = &node});
   }
 

@@ -94,6 +94,10 @@ class ArenaLayout {
 
 void schedule(Plan& plan) {
   pair_small_stages(plan.stages);
+  lay_out_arena(plan);
+}
+
+void lay_out_arena(Plan& plan) {
   const std::vector<Range> lives = lifetimes(plan);
   std::vector<int64_t> written_after(lives.size());
   std::vector<int64_t> free_after(lives.size());
@@ -105,10 +109,10 @@ void schedule(Plan& plan) {
     const int64_t buffer = stage.output.buffer;
     if (buffer >= plan.first_temporary() && written_after[buffer] == 0) {
       Plan::Temporary& temporary = plan.temporaries[buffer - plan.first_temporary()];
-      if (temporary.bytes < kSmallestReused) {
-        temporary.offset = std::exchange(small_bytes, small_bytes + round_up(temporary.bytes, kCacheLine));
+      if (temporary.room < kSmallestReused) {
+        temporary.offset = std::exchange(small_bytes, small_bytes + round_up(temporary.room, kCacheLine));
       } else {
-        const ArenaLayout::Slot slot = large.take(round_up(temporary.bytes, kCacheLine), lives[buffer]);
+        const ArenaLayout::Slot slot = large.take(round_up(temporary.room, kCacheLine), lives[buffer]);
         temporary.offset = slot.offset;
         free_after[buffer] = slot.free_after;
         reused.push_back(&temporary);

@@ -4,7 +4,10 @@
 
 namespace torch_ext::engine {
 
-// Orders the stages, lays the temporaries out in the arena, and tells each stage what to wait for.
+// Orders the stages, and then lays out the arena.
 void schedule(Plan& plan);
+
+// Gives each temporary its room, and tells each stage what to wait for.
+void lay_out_arena(Plan& plan);
 
 }  // namespace torch_ext::engine

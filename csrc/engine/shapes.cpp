@@ -1,8 +1,17 @@
 #include "engine/shapes.h"
 
+#include <utility>
+
 #include "engine/program.h"
 
 namespace torch_ext::engine {
+namespace {
+
+bool are_alike(const Shape& a, const Shape& b) {
+  return a.dtype == b.dtype && std::ranges::equal(a.sizes, b.sizes, [](Size x, Size y) { return equal(x, y); });
+}
+
+}  // namespace
 
 Size elements_of(const Sizes& sizes, int64_t begin, int64_t end) {
   Size product = 1;
@@ -17,32 +26,58 @@ Shapes::Shapes(const Program& program, const Signature& signature) : program_(pr
           " sizes, got ", std::ssize(signature.inputs), ", ", std::ssize(signature.constants), " and ",
           std::ssize(sizes_));
   shapes_.reserve(program.values.size());
-  for (const Program::Source& source : program.values) {
-    current_ = source.producer;
-    if (source.origin == Origin::input) add(signature.inputs[source.index]);
-    if (source.origin == Origin::constant) add(signature.constants[source.index]);
-    if (source.origin == Origin::size) add({Dtype::int64, {}});
-    if (source.origin == Origin::computed) add(current_->infer(*this));
+  for (Value value = 0; value < std::ssize(program.values); ++value) shapes_.push_back(shape_of(value, signature));
+  check_inputs_and_outputs(signature);
+}
+
+Values Shapes::resize(const Signature& signature) {
+  const std::vector<Size> old_sizes = std::exchange(sizes_, signature.sizes);
+  std::vector<uint8_t> is_reached(shapes_.size());
+  for (const Value value : program_.input_values) is_reached[value] = 1;
+  for (const Value value : program_.size_values) is_reached[value] = 1;
+  Values changed;
+  for (Value value = 0; value < std::ssize(shapes_); ++value) {
+    if (is_reached[value] == 0) continue;
+    const Program::Source& source = program_.values[value];
+    const Shape shape = shape_of(value, signature);
+    const bool is_same = source.origin == Origin::size ? equal(old_sizes[source.index], sizes_[source.index])
+                                                       : are_alike(shape, shapes_[value]);
+    if (is_same) continue;
+    shapes_[changed.emplace_back(value)] = shape;
+    for (const auto* nodes : {&source.readers, &source.size_readers}) {
+      for (const Operator* node : *nodes) std::fill_n(is_reached.begin() + node->result, node->results(), 1);
+    }
   }
+  check_inputs_and_outputs(signature);
+  return changed;
+}
+
+void Shapes::check_inputs_and_outputs(const Signature& signature) {
   current_ = nullptr;
-  for (const int64_t index : program.padded_inputs) {
+  for (const int64_t index : program_.padded_inputs) {
     const Shape& input = signature.inputs[index];
     require(input.dtype == Dtype::int64 && input.rank() == 1, "a padded input must be an int64 vector, got ", input);
   }
-  for (const Program::Output& output : program.outputs) {
+  for (const Program::Output& output : program_.outputs) {
     require(output.order.empty() || output.order.size() == shapes_[output.value].rank(),
             "an output's order does not have the dimensions of ", shapes_[output.value]);
   }
 }
 
-void Shapes::add(const Shape& shape) {
+Shape Shapes::shape_of(Value value, const Signature& signature) {
   constexpr double kMostElements = 0x1p44;
+  const Program::Source& source = program_.values[current_value_ = value];
+  current_ = source.producer;
+  const Shape shape = source.origin == Origin::computed   ? current_->infer(*this)
+                      : source.origin == Origin::input    ? signature.inputs[source.index]
+                      : source.origin == Origin::constant ? signature.constants[source.index]
+                                                          : Shape{Dtype::int64, {}};
   require(shape.dtype != Dtype::other,
           "tensors must have dtype float32, bfloat16, float16, int64, int32, int8, uint8 or bool, got ", shape);
   double elements = 1;
   for (const Size& size : shape.sizes) elements *= static_cast<double>(larger(1, size.known().value_or(1)));
   require(elements <= kMostElements, "a value of ", shape, " is too large; the limit is 2^44 elements");
-  shapes_.push_back(shape);
+  return shape;
 }
 
 Size Shapes::operator[](const SizeField& field) const {
@@ -52,12 +87,10 @@ Size Shapes::operator[](const SizeField& field) const {
   return shapes_[field.value].sizes[axis_of(shapes_[field.value], field.number)];
 }
 
-int64_t Shapes::result_index() const { return std::ssize(shapes_) - current_->result; }
+int64_t Shapes::result_index() const { return current_value_ - current_->result; }
 
 void Shapes::require_like(const char* what, const Shape& given, const Shape& wanted) const {
-  const bool same = given.dtype == wanted.dtype &&
-                    std::ranges::equal(given.sizes, wanted.sizes, [](Size a, Size b) { return equal(a, b); });
-  require(same, what, " must be ", wanted, ", got ", given);
+  require(are_alike(given, wanted), what, " must be ", wanted, ", got ", given);
 }
 
 const Shape& Shapes::require_floats(Value value) const {

@@ -35,6 +35,9 @@ class Shapes {
   // Throws std::invalid_argument, or std::out_of_range for an index.
   Shapes(const Program& program, const Signature& signature);
 
+  // For other inputs and sizes, which are as many. Only the rules that they reach run. Returns what has changed.
+  Values resize(const Signature& signature);
+
   const Shape& operator[](Value value) const { return shapes_[value]; }
   Size operator[](const SizeField& field) const;
 
@@ -64,12 +67,14 @@ class Shapes {
   static std::string text_of(const Shape& shape) { return text_of(name_of(shape.dtype)) + " " + text_of(shape.sizes); }
 
   [[noreturn]] void fail(std::initializer_list<std::string> parts) const;
-  void add(const Shape& shape);
+  Shape shape_of(Value value, const Signature& signature);
+  void check_inputs_and_outputs(const Signature& signature);
 
   const Program& program_;
-  const std::vector<Size> sizes_;
+  std::vector<Size> sizes_;
   std::vector<Shape> shapes_;
   const Operator* current_ = nullptr;
+  Value current_value_ = kNone;
 };
 
 }  // namespace torch_ext::engine

@@ -131,7 +131,7 @@ class Network {
     const auto packings = [this](int64_t index, const std::string& use) {
       return packings_.try_emplace({index, use}, std::make_shared<PackedWeights>()).first->second;
     };
-    return make_plan(current_context(threads), program, {input.tensor}, {}, {tensors_, data_, packings});
+    return make_plan(current_context(threads), program, {{input.tensor}}, {tensors_, data_, packings});
   }
 
  private:

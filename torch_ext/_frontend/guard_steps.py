@@ -128,7 +128,9 @@ class _Tree:
             if len(fixed) == value.dim():
                 yield "equals", f"{{}}.{name}()"
             else:
-                yield from (("equals", f"{{}}.{name}({dim})") for dim in fixed)
+                yield from (
+                    ("equals", f"{{}}.shape[{dim}]" if name == "size" else f"{{}}.stride({dim})") for dim in fixed
+                )
         if not isinstance(value, nn.Parameter) and all(each is not value for each in self.inputs):
             self.inputs.append(value)
             yield "do", "inputs.add(id({}))"
@@ -149,7 +151,10 @@ class _Tree:
 
 
 def _walk(place: _Place, depth: int) -> Iterator[Step]:
-    yield Step(depth, "go", place.access.replace("{}", f"v{depth - 1}", 1) if depth else place.access)
+    access = place.access
+    if access == "dict({}.__dict__)" and all(each.access.startswith("{}[") for each in place.children):
+        access = "{}.__dict__"  # a class's members need not be copied to be looked up
+    yield Step(depth, "go", access.replace("{}", f"v{depth - 1}", 1) if depth else access)
     for kind, code in sorted(place.checks, key=lambda check: (check != TYPE, check)):
         yield Step(depth, kind, code.replace("{}", f"v{depth}"))
     for child in sorted(place.children, key=lambda each: each.access):

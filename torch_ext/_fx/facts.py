@@ -47,6 +47,7 @@ class Facts:
     fence: bool = False  # it holds its place among the writes, for a reader that may move
     padded: bool = False  # a list of indices, which ends before its first negative one
     appends: bool = False  # a concatenation that may share the memory of its first input
+    overwrites: bool = False  # an `index_copy` that may
     last_write: fx.Node | None = None  # to a constant
 
     # Its precision.

@@ -11,6 +11,7 @@ from torch_ext import _torch_compat as compat
 from torch_ext._fx.facts import describe, facts
 
 aten = torch.ops.aten
+NARROW = (torch.bfloat16, torch.float16)
 Rule = Callable[[Any], Any]  # takes a node, and may return one to replace it
 Rules = Mapping[Any, Rule]
 

@@ -49,8 +49,9 @@ class ProgramWriter:
         self._add(self._line(kind, {**named, **fields}), results)
 
     def add_output(self, value: Any, order: Sequence[int] = ()) -> None:
-        appends = [True] if isinstance(value, fx.Node) and facts(value).appends else []
-        self._lines.append(self._line("output", {"inputs": value, "order": list(order), "appends": appends}))
+        names = ("appends", "overwrites") if isinstance(value, fx.Node) else ()
+        flags = {name: True for name in names if getattr(facts(value), name)}
+        self._lines.append(self._line("output", {"inputs": value, "order": list(order), **flags}))
 
     def arguments(self) -> dict[str, Any]:
         if not self.inputs:  # the dispatcher needs one

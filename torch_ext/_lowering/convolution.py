@@ -73,7 +73,9 @@ def _conv(dims: int, node: fx.Node) -> fx.Node:
 def _transposed(dims: int, node: fx.Node) -> fx.Node:
     _require_batch(node, dims, torch.float32)
     fields = _filter(node, dims)
-    engine.require_constant(fields["weight"], fields["bias"])
+    require(isinstance(fields["weight"], Tensor), "its parameters are computed in each call")
+    engine.require_supported(fields["weight"], dtypes=(torch.float32, *nodes.NARROW))
+    engine.require_constant(fields["bias"])
     require(max(fields["stride"]) <= LARGEST_TRANSPOSED_STRIDE, "its stride is huge")
     padding, extra = (_window(node, dims, name, 0) for name in ("padding", "output_padding"))
     return _on_image(node, dims, "transposed_conv", **fields, padding=padding * 2, output_padding=extra)

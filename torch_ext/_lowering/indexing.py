@@ -54,9 +54,36 @@ def _gather_elements(node: fx.Node) -> fx.Node:
     return _gather(node, data, [index if axis == dim % rank else own_place(axis) for axis in range(rank)], 0, "raises")
 
 
+def _require_slices(data: Any, index: Any, source: Any) -> None:
+    engine.require_supported(data, source)
+    engine.require_supported(index, dtypes=(torch.int64,))
+    require(len(nodes.sizes(index)) == 1, "its index is no vector")
+    require(len(nodes.sizes(source)) == len(nodes.sizes(data)) > 0, "its values have another rank")
+
+
+def _index_copy(node: fx.Node) -> fx.Node:
+    data, dim, index, source = nodes.arguments(node).values()
+    _require_slices(data, index, source)
+    return engine.add_glue(node, "index_copy", [data, source], indices=index, axis=dim)
+
+
+def _index_put(node: fx.Node) -> fx.Node:
+    data, indices, values, accumulates = nodes.arguments(node).values()
+    dims = [dim for dim, each in enumerate(indices) if each is not None]
+    require(len(dims) == 1 and not accumulates, "it adds up, or indexes several dimensions")
+    _require_slices(data, index := indices[axis := dims[0]], values)
+    sizes = [
+        nodes.size_of(node, *((index, 0) if dim == axis else (data, dim))) for dim in range(len(nodes.sizes(data)))
+    ]
+    source = views.expanded(node, values, sizes)
+    return engine.add_glue(node, "index_copy", [data, source], indices=index, axis=axis, wraps=True)
+
+
 GLUE: nodes.Rules = {
     aten.embedding.default: _embedding,
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
     aten.gather.default: _gather_elements,
+    aten.index_copy.default: _index_copy,
+    aten.index_put.default: _index_put,
 }

@@ -98,16 +98,14 @@ def _fuse_affine(node: fx.Node, source: fx.Node, affine: Affine) -> fx.Node:
     channels = nodes.shape(source)[_channel_dim(source)] if nodes.shape(source) else None
     require(channels is not None and nodes.is_fixed(channels), NO_NEIGHBOUR)
     joins = _open_layer(source, node) and not source.kwargs.keys() & {"residual", "gate"}
-    is_narrow = joins and nodes.arguments(source).get("weight", torch.empty(0)).element_size() < 4
-    # Scaled weights would have to be rounded again, for a CPU that multiplies in bfloat16.
-    is_rounded = joins and facts(node).bfloat16 and affine.scale is not None and engine.kind(source) != "affine"
-    require(not (is_narrow or is_rounded), "its layer keeps its 16-bit weights")
     layer = source if joins else _new_affine(node, source)
     ones = torch.ones(int(channels), dtype=torch.float64)  # type: ignore[arg-type]
     scale = ones if affine.scale is None else ones * affine.scale
-    values, factor = nodes.arguments(layer), "scale" if engine.kind(layer) == "affine" else "weight"
+    values = nodes.arguments(layer)
+    # A 16-bit weight would have to be rounded again, so its scale stays in the epilogue.
+    factor = "weight" if "weight" in values and values["weight"].dtype not in nodes.NARROW else "scale"
     shift = values.get("bias", 0) * scale + (0 if affine.shift is None else affine.shift)
-    old, is_transposed = values.get(factor, ones), engine.kind(layer) == "transposed_conv"
+    old, is_transposed = values.get(factor, ones), engine.kind(layer) == "transposed_conv" and factor == "weight"
     scaled = old * (scale.view(1, -1, 1, 1) if is_transposed else scale.view(-1, *[1] * (old.dim() - 1)))
     scaled, shift = scaled.to(nodes.dtype(node)), shift.to(nodes.dtype(node))
     require(scaled.isfinite().all() and shift.isfinite().all(), "folding it would leave a weight that is not finite")

@@ -28,7 +28,7 @@ from torch_ext._passes.precision import mark_int16
 from torch_ext._passes.rotated_int8 import round_weights
 from torch_ext._passes.sizes import compute_sizes_from_inputs
 from torch_ext._passes.static_types import note_dtypes, note_ranks
-from torch_ext._passes.widen import widen
+from torch_ext._passes.widen import widen, widen_other_filters
 from torch_ext._passes.writes import undo_writes
 
 
@@ -55,6 +55,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "fuse": fuse.fuse,
     "use single operators": _by_rules(convolution.SINGLE_OPERATOR_RULES),
     "lower other windows": _by_rules(convolution.VOLUME_RULES, convolution.OTHER_RULES),
+    "widen other filters": widen_other_filters,
     "find patterns": _by_rules(epilogues.PATTERNS, templates.RULES),
     "fuse epilogues": _by_rules(epilogues.RULES),
     "choose precision": mark_int16,  # `quantize` calibrates the graph here, and rewrites it

@@ -1,6 +1,6 @@
 """Makes a bfloat16 or float16 model compute in float32.
 
-Its matrices of weights and its cache stay 16 bits wide in memory, and its results are rounded once.
+Its matrices, its filters and its cache stay 16 bits wide in memory, and its results are rounded once.
 """
 
 import operator
@@ -11,15 +11,17 @@ from torch import Tensor, fx
 
 from torch_ext._fx import aliases, nodes
 from torch_ext._fx.facts import describe, facts
+from torch_ext._fx.nodes import NARROW
+from torch_ext._library import ops
 from torch_ext._lowering import attention, elementwise, matmuls, views
 
 aten = torch.ops.aten
-NARROW = (torch.bfloat16, torch.float16)
-LAYERS = (
-    *(aten.linear, aten.mm, aten.addmm, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d, aten.lstm, aten.gru),
+CONVOLUTIONS = (
+    *(aten.conv1d, aten.conv2d, aten.conv3d),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
-MOVERS = (aten.cat, aten.clone, aten.embedding, aten.index_select)  # beside the views
+LAYERS = (aten.linear, aten.mm, aten.addmm, aten.matmul, aten.lstm, aten.gru, *CONVOLUTIONS)
+MOVERS = (aten.cat, aten.clone, aten.embedding, aten.index_select, aten.index_copy, aten.index_put)  # beside the views
 DEPEND_ON_DTYPE = (aten.nan_to_num, aten.nextafter, aten.frexp, aten.view_as_complex)
 READ_NARROW_WEIGHTS = (aten._grouped_mm,)  # their lowering casts the rows
 
@@ -113,6 +115,8 @@ class _Widener:
         kept: tuple[str, ...] = ()
         if node.target is aten.linear.default and matmuls.is_plain_linear(*list(node.kwargs.values())[1:]):
             kept = ("weight",) if node.kwargs["weight"].numel() else ()  # type: ignore[union-attr]
+        elif nodes.packet(node) in CONVOLUTIONS and isinstance(node.kwargs["weight"], Tensor):
+            kept = ("weight",)
         elif node.target is aten.scaled_dot_product_attention.default and attention.takes_engine(node.kwargs):
             kept = ("key", "value") if nodes.has_sure_rank(node) else ()
         elif node.target in elementwise.CASTS:
@@ -144,3 +148,11 @@ def widen(graph: fx.Graph) -> None:
         if node.op != "placeholder":
             widener.visit(node)
     nodes.remove_unused(graph)
+
+
+def widen_other_filters(graph: fx.Graph) -> None:
+    """Those of the convolutions that the engine has not taken, since only it reads 16 bits."""
+    for node in graph.nodes:
+        is_convolution = nodes.packet(node) in (*CONVOLUTIONS, ops.conv2d) and nodes.dtype(node) == torch.float32
+        if is_convolution and isinstance(weight := node.kwargs["weight"], Tensor) and weight.dtype in NARROW:
+            nodes.update(node, weight=weight.float())

@@ -40,13 +40,31 @@ def _is_dead_write(node: fx.Node) -> bool:
     return bool(targets) and is_known and not any(_is_seen(node, target) for target in targets)
 
 
+def writes_slices(node: fx.Node) -> bool:
+    """At the places along one dimension that a vector of indices names, as into a static cache."""
+    if node.target is aten.index_put_.default and not node.kwargs["accumulate"]:
+        indices = nodes.among(node.kwargs["indices"])
+        is_alone = len(indices) == sum(each is not None for each in nodes.arguments(node)["indices"]) == 1
+        is_whole = len(nodes.sizes(node.kwargs["values"])) == len(nodes.shape(node))
+        return is_alone and is_whole and nodes.dtype(indices[0]) == torch.int64 and len(nodes.shape(indices[0])) == 1
+    return node.target is aten.index_copy_.default
+
+
+def has_plain_form(node: fx.Node) -> bool:
+    if (plain := _plain_form(node.target)) is None or nodes.written(node) != [nodes.first_input(node)]:
+        return False
+    is_pointwise = torch.Tag.pointwise in plain.tags or plain.overloadpacket in UNTAGGED_POINTWISE
+    return is_pointwise or writes_slices(node)
+
+
 def _undo_write(node: fx.Node) -> None:
-    target, plain = nodes.first_input(node), _plain_form(node.target)
-    if plain is None or nodes.written(node) != [target] or not aliases.is_dense(target):
+    target = nodes.first_input(node)
+    if not has_plain_form(node) or not aliases.is_dense(target) or _is_seen(node, target):
         return
-    if torch.Tag.pointwise not in plain.tags and plain.overloadpacket not in UNTAGGED_POINTWISE:
-        return
-    if _is_seen(node, target):
+    plain = _plain_form(node.target)
+    if writes_slices(node):
+        if not any(map(writes_slices, (target, *node.users))):  # each would copy it all
+            nodes.replace(node, nodes.add(node, plain, **node.kwargs))
         return
     # The plain form may promote, or give booleans. A write always keeps its target's dtype.
     on_meta = {

@@ -67,11 +67,11 @@ def fold_into_weights(graph: fx.Graph) -> None:
             fields["weight"] = fields["weight"].float()
         if "statistics" in fields:
             mean, variance = fields.pop("statistics")
-            scale = fields.pop("scale", 1) * (variance.double() + fields.pop("epsilon")).rsqrt()
-            fields["bias"] = ((fields.get("bias", 0) - mean) * scale + fields.pop("shift", 0)).float()
-            if "weight" in fields:
-                trailing = fields["weight"].dim() - 1 - (engine.kind(node) == "transposed_conv")
-                fields["weight"] = (fields["weight"] * scale.view(-1, *[1] * trailing)).float()
-            else:
-                fields["scale"] = scale.float()
+            fields["scale"] = fields.get("scale", 1) * (variance.double() + fields.pop("epsilon")).rsqrt()
+            fields["bias"] = ((fields.get("bias", 0) - mean) * fields["scale"] + fields.pop("shift", 0)).float()
+        if "scale" in fields and "weight" in fields:
+            trailing = fields["weight"].dim() - 1 - (engine.kind(node) == "transposed_conv")
+            fields["weight"] = (fields["weight"] * fields.pop("scale").view(-1, *[1] * trailing)).float()
+        elif "scale" in fields:
+            fields["scale"] = fields["scale"].float()
         node.kwargs = fields

@@ -36,7 +36,7 @@ class _Ready:
         self.found, self.guards = dataclasses.replace(found, steps=[], codes=set()), guards
         self.graph = CompiledGraph(found.traced, statistics.precision_now, name)
         function = found.function(_runner(self.graph, found, name, statistics, origin))
-        self.function = partial(_appending, function) if found.traced.caches else function
+        self.function = partial(_appending, function) if self.graph.updates_caches else function
 
 
 def _appending(function: Any, *call: Any) -> Any:

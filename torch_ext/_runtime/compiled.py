@@ -21,8 +21,8 @@ from torch_ext._fx import nodes
 from torch_ext._fx.errors import NotCapturable
 from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import storages
-from torch_ext._library import native
-from torch_ext._passes.appends import mark_appends
+from torch_ext._library import native, ops
+from torch_ext._passes.caches import defer_writes, deferrable_writes, mark_appends, mark_overwrites
 from torch_ext._passes.pipeline import FOLDING, finished, run_passes
 from torch_ext._passes.precision import Precision, leave_large_models_unpacked
 from torch_ext._runtime.buffers import with_buffers
@@ -53,13 +53,19 @@ class _Build:
     constants: list[Any]  # None in the place of each view
     views: list[tuple[int, int, Any]]  # a place, the argument that goes there, and its geometry if that is another
     storages: set[int]  # of the weights
+    written: list[int]  # the arguments whose new values the function returns, after the graph's results
     owners: list[Any] = field(default_factory=list)  # weak references to the storages, whose callbacks drop this
 
     def __call__(self, values: Sequence[Any]) -> Any:
         constants = self.constants.copy()
         for place, index, geometry in self.views:
             constants[place] = values[index] if geometry is None else values[index].as_strided(*geometry)
-        return self.function(constants, *[values[index] for index in self.inputs])
+        results = self.function(constants, *[values[index] for index in self.inputs])
+        if not self.written:
+            return results
+        for index, value in zip(self.written, results[-len(self.written) :], strict=True):
+            values[index].copy_(value)  # it only counts the write, where the engine has made it already
+        return results[: -len(self.written)]
 
 
 class CompiledGraph:
@@ -70,33 +76,48 @@ class CompiledGraph:
         self._traced, self._precision, self._path = traced, precision, path
         self.weights = traced.weights  # the arguments that are taken for constants
         self._kinds: dict[int, Any] = {}
-        self._builds: dict[int, _Build] = {}  # by the fingerprint of the weights
+        names = deferrable_writes(traced.graph) if path is not None else []
+        inputs = enumerate(traced.graph.find_nodes(op="placeholder"))
+        self._written = {index: node.name for index, node in inputs if node.name in names}
+        self._builds: dict[tuple[int, bool], _Build] = {}  # by `_key`
         self._buffer_fingerprints: dict[int, int] = {}  # at the latest build
         self._changed_buffers: set[int] = set()  # between the last two calls
         self._stays_in_pytorch = False
+
+    def _key(self, values: Sequence[Any]) -> tuple[int, bool]:
+        """The fingerprint of the weights, and whether the writes to the arguments can wait for the end of the call."""
+        weights, written = fingerprint([values[index] for index in self.weights]), self._written
+        if not written:
+            return weights, False
+        others = [each for index, each in enumerate(values) if index not in written and isinstance(each, Tensor)]
+        return weights, ops._are_apart.default([values[index] for index in written], others)
 
     def build(self, values: Sequence[Any]) -> tuple[_Build, fx.Graph]:
         """For the weights among a call's values. The graph is the one after the passes."""
         weights = {index: values[index] for index in self.weights}
         if any(self._kinds.setdefault(index, _kind(weight)) != _kind(weight) for index, weight in weights.items()):
             raise OtherKindOfWeight
-        key = fingerprint(list(weights.values()))  # first, so that a write during the build is seen by the next call
+        key = self._key(values)  # first, so that a write during the build is seen by the next call
         self._buffer_fingerprints = {n: fingerprint([weights[n]]) for n in weights.keys() & self._traced.buffers}
         with for_inference():
             graph, precision = self._traced.bound(weights), self._precision()
+            written = self._written if key[1] and isinstance(precision, str) else {}
+            if written:
+                defer_writes(graph, [*written.values()])
             run_passes(graph, until=FOLDING)
             graph, function = (
                 (finished(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
             )
+            mark_overwrites(graph, [*written.values()])
             function, constants = (function, []) if function else self._function_of(graph, precision != "float32")
             own, views = _separated(constants, weights)
         inputs = [index for index in range(len(values)) if index not in weights]
-        build = _Build(function, inputs, own, views, storages(list(weights.values())))
+        build = _Build(function, inputs, own, views, storages(list(weights.values())), [*written])
         builds = self._builds
         build.owners = [
             weakref.ref(each.untyped_storage(), lambda _: builds.pop(key, None)) for each in weights.values()
         ]
-        outdated = [old for old, other in list(builds.items()) if other.storages == build.storages]
+        outdated = [old for old, other in list(builds.items()) if other.storages == build.storages and old[0] != key[0]]
         for old in outdated:
             builds.pop(old, None)
         builds[key] = build
@@ -112,6 +133,10 @@ class CompiledGraph:
             for node in finished.nodes:
                 facts(node).layer = nodes.layer_path(self._path, node)
         return eager_function(finished, rounds)
+
+    @property
+    def updates_caches(self) -> bool:
+        return bool(self._written or self._traced.caches)
 
     def release(self) -> None:
         """Frees all that was made of the weights. A later call makes it again."""
@@ -129,7 +154,7 @@ class CompiledGraph:
 
     def __call__(self, *values: Any) -> Any:
         arm_barriers_if_due()
-        build = self._builds.get(fingerprint([values[index] for index in self.weights]))
+        build = self._builds.get(self._key(values))
         if build is not None:
             self._changed_buffers.clear()
         elif not self._stays_in_pytorch:

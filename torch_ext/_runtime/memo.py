@@ -1,5 +1,6 @@
 """Keeps, from one eager call to the next, what depends only on sizes and constants, such as a mask or a grid."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch import Tensor
 from torch_ext import _torch_compat as compat
 from torch_ext._runtime.weights import fingerprint
 
-LARGEST_KEPT = 8 << 20  # bytes of one value
+MOST_BYTES = 8 << 20  # of one value, at all of its sizes
+MOST_SIZES = 512  # a decoder comes back to the same lengths in each sequence
 
 
 class Memo:
-    """It holds each value for the latest sizes. A copy or a pickle starts empty."""
+    """It holds each value for some recent sizes. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
-        self._latest: dict[Any, tuple[Any, Any]] = {}
+        self._known: dict[Any, dict[Any, Any]] = {}
+        self._bytes = Counter[Any]()
 
     def __reduce__(self) -> Any:
         return Memo, ()
@@ -25,10 +28,14 @@ class Memo:
         if compat.dispatch_modes() or torch.is_autocast_enabled("cpu"):
             return make(buffers, *sizes)
         key = sizes, torch.get_default_dtype(), fingerprint([buffers[index] for index in used])
-        known = self._latest.get(make)
-        if known is not None and known[0] == key:
-            return known[1]
+        known = self._known.setdefault(make, {})
+        if (value := known.get(key)) is not None:
+            return value
         value = make(buffers, *sizes)
-        if not isinstance(value, Tensor) or value.untyped_storage().nbytes() <= LARGEST_KEPT:
-            self._latest[make] = key, value
+        if (size := value.untyped_storage().nbytes() if isinstance(value, Tensor) else 0) <= MOST_BYTES:
+            if len(known) >= MOST_SIZES or self._bytes[make] + size > MOST_BYTES:
+                known.clear()
+                self._bytes[make] = 0
+            known[key] = value
+            self._bytes[make] += size
         return value

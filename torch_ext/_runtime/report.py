@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from torch_ext import _torch_compat as compat
-from torch_ext._fx import nodes
+from torch_ext._fx import aliases, nodes
 from torch_ext._fx.errors import FallbackError
 from torch_ext._fx.facts import facts
 from torch_ext._ir import engine
@@ -99,7 +99,7 @@ def describe(name: str, graph: fx.Graph, accepts: str, rounds: bool, prefix: str
     left = Counter(_why_left(node) for node in graph.nodes if _does_work(node) and not nodes.is_ours(node))
     precision = ", in int16 where that is faster" if rounds and any(facts(node).int16 for node in graph.nodes) else ""
     lines = [f"{name or 'The model'} runs as one graph, for {accepts}.", f"  On torch_ext{precision}:"]
-    ours = list(filter(nodes.is_ours, graph.nodes))
+    ours = [node for node in graph.nodes if nodes.is_ours(node) and not aliases.parents(node)]
     for node in filter(_label, ours):
         error = "" if facts(node).error is None else f", error {facts(node).error:.2%}"
         fused = " + ".join([_label(node), *facts(node).fused])

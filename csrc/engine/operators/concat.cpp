@@ -65,8 +65,10 @@ void Concat::invite_operands(Planner& planner) const {
 std::optional<Tensor> Concat::place_for(Planner& planner, Value value) const {
   const int64_t axis = planner.axis_of(result, axis_);
   int64_t start = 0;
-  for (size_t part = 0; guest(planner, part) != value; ++part) start += planner[inputs_[part]].sizes[axis];
-  return planner.write(result).sliced(axis, start, planner[value].sizes[axis]);
+  for (size_t part = 0; part < inputs_.size(); start += planner[inputs_[part++]].sizes[axis]) {
+    if (guest(planner, part) == value) return planner.write(result).sliced(axis, start, planner[value].sizes[axis]);
+  }
+  return std::nullopt;  // it was invited at other sizes
 }
 
 void Concat::prepare(Planner& planner) const {

@@ -44,8 +44,8 @@ class PixelShuffleOperator final : public Operator {
         {{pixels[kHeight] * factor_ * row, 0, factor_ * row, factor_ * channels}, row, factor_ * channels});
     Layout layout = problem.filter.layout;
     const int64_t stride = std::exchange(layout.strides[kBatch], layout.strides[kBatch] * places);
-    for (int64_t place = 0; place < places; ++place)
-      terms->pieces.push_back({static_cast<const float*>(problem.filter.data) + place * stride, layout, channels});
+    for (int64_t place = 0; place < places; ++place, problem.filter.skip<float>(stride))
+      terms->pieces.push_back({problem.filter.data, layout, channels});
 
     std::vector<float> sorted(3 * all);
     float* next = sorted.data();
@@ -56,7 +56,8 @@ class PixelShuffleOperator final : public Operator {
     }
     terms->folded = std::move(sorted);
     terms->packings = planner.packings(conv.weight, "shuffled " + std::to_string(factor_));
-    problem.filter = {.layout = {}, .kept = terms->packings.get(), .pieces = terms->pieces};
+    problem.filter = {
+        .layout = {}, .kept = terms->packings.get(), .pieces = terms->pieces, .narrow = problem.filter.narrow};
     Stage stage{prepare_conv_in_runs(planner.context(), problem), {from.address}, {}, {}, planner[result].address};
     if (!stage.layer) return false;
     stage.layer->keep_alive(terms);

@@ -28,9 +28,7 @@ Weighted::Weighted(Fields& fields)
 
 Dims Weighted::filter_sizes(const Shapes& shapes, int64_t rank) const {
   const Shape& given = shapes[weight];
-  const bool has_dtype = is_int8     ? given.dtype == Dtype::int8
-                         : rank == 2 ? is_floating(given.dtype)
-                                     : given.dtype == Dtype::float32;
+  const bool has_dtype = is_int8 ? given.dtype == Dtype::int8 : is_floating(given.dtype);
   shapes.require(has_dtype && given.rank() <= rank && given.rank() >= smaller(rank, 3), "weight must be ", rank, "-D ",
                  is_int8 ? "int8" : "float32", ", got ", given);
   Dims sizes;
@@ -63,7 +61,10 @@ Shape Weighted::checked_result(const Shapes& shapes, const Sizes& sizes, int64_t
 Filter Weighted::filter(const Planner& planner, const std::string& use, Terms& terms) const {
   const Tensor& own = planner[weight];
   terms.packings = planner.packings(weight, use);
-  return {.data = planner.data_of(weight), .layout = layout_of(own.sizes, own.strides), .kept = terms.packings.get()};
+  return {.data = planner.data_of(weight),
+          .layout = layout_of(own.sizes, own.strides),
+          .kept = terms.packings.get(),
+          .narrow = bytes_of(own.dtype) == 2 ? own.dtype : Dtype::other};
 }
 
 Weighted::Held<ConvProblem<Float32>> Weighted::float_problem(const Planner& planner, const Layout& from,

@@ -73,8 +73,10 @@ class Direct {
   Weights weights(bool used_once) const {
     Filter filter = problem_.filter;
     if (rounded_) filter.kept = nullptr;  // floats serve only the rare rows that cannot be rounded
-    const bool search = std::is_same_v<F, Float32> && filter.kept != nullptr;
-    return {context_, filter, key(), panels_, depth_, used_once || rounded_, Pack{*this}, search};
+    const Keep keep = !std::is_same_v<F, Float32> || filter.kept == nullptr ? Keep::as_packed
+                      : filter.narrow != Dtype::other                       ? Keep::narrow
+                                                                            : Keep::searched;
+    return {context_, filter, key(), panels_, depth_, used_once || rounded_, Pack{*this}, keep};
   }
 
   BlockRequest block_request() const {

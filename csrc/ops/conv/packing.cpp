@@ -36,6 +36,11 @@ void read_as(const Context& context, const ConvShape& shape, const Filter& filte
     if constexpr (std::is_same_v<Stored, Real>) {
       if (step == 1) return transpose<Real>(context, {from, layout.strides[kBatch], to, 0, count, depth, rows});
     }
+    if constexpr (std::is_same_v<Stored, uint16_t>) {
+      const Scratch<float> block(count * depth);
+      widen_matrix(context, {from, filter.narrow, layout.strides[kBatch], step}, block.data(), depth, count, depth);
+      return transpose<float>(context, {block.data(), depth, to, 0, count, depth, rows});
+    }
     const Scratch<Stored> block(depth * count);
     copy_matrix<Stored>(context, {from, layout.strides[kBatch], step}, {block.data(), 1, count}, count, depth);
     for (int64_t i = 0; i < depth; ++i) {
@@ -88,13 +93,19 @@ void read_filter(const Context& context, const ConvShape& shape, const Filter& f
   if constexpr (F::kInteger) {
     if (filter.is_signed) return read_as<int8_t>(context, shape, filter, columns, inputs, to);
   }
-  if (filter.pieces.empty()) return read_as<typename F::Input>(context, shape, filter, columns, inputs, to);
+  const auto read = [&](const Filter& part, FilterColumns own, typename F::Real* place) {
+    if constexpr (std::is_same_v<typename F::Input, float>) {
+      if (part.narrow != Dtype::other) return read_as<uint16_t>(context, shape, part, own, inputs, place);
+    }
+    read_as<typename F::Input>(context, shape, part, own, inputs, place);
+  };
+  if (filter.pieces.empty()) return read(filter, columns, to);
   int64_t first = 0;
   for (const FilterPiece& piece : filter.pieces) {
     const Range own{larger(wanted.begin - first, 0), smaller(wanted.end - first, piece.channels)};
     if (own.size() > 0) {
-      read_as<typename F::Input>(context, shape, {piece.data, piece.layout}, {own, columns.width}, inputs,
-                                 to + (first + own.begin - wanted.begin));
+      read({.data = piece.data, .layout = piece.layout, .narrow = filter.narrow}, {own, columns.width},
+           to + (first + own.begin - wanted.begin));
     }
     first += piece.channels;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/conv/packing.h"
-#include "ops/panels.h"
+#include "ops/half_floats.h"
 
 namespace torch_ext {
 
@@ -63,18 +63,32 @@ inline int64_t panel_after(int64_t panel, Range slice) { return panel + 1 < slic
 // Up to this many threads had better each pack a panel than pass it from one core's cache to another's.
 inline constexpr int64_t kPrivatePackings = 2;
 
+enum class Keep : uint8_t {
+  as_packed,
+  searched,  // for NaNs and infinities
+  narrow,    // in the filter's own 16 bits, which only a rearrangement fits
+};
+
 // Hands out packed panels of `depth` Weights for each column. A filter that is not kept, and whose
 // panels a thread uses only once, is packed a panel at a time, straight into that thread's cache.
 template <class Weight, class Pack>
 class PanelWeights {
  public:
   PanelWeights(const Context& context, const Filter& filter, const PackingKey& key, const FilterPanels& panels,
-               int64_t depth, bool used_once, Pack pack, bool search = false)
-      : panels_(panels), depth_(depth), pack_(pack) {
+               int64_t depth, bool used_once, Pack pack, Keep keep = Keep::as_packed)
+      : context_(context), panels_(panels), depth_(depth), pack_(pack) {
     if (used_once && filter.kept == nullptr) return;
+    const int64_t size = checked_product(panels.padded_columns(), depth);
+    if constexpr (std::is_same_v<Weight, float>) {
+      if (keep == Keep::narrow) {
+        narrow_ = filter.narrow;
+        packing_ = packed_filter<uint16_t>(context, filter, key, size, panels.count(),
+                                           [&](int64_t panel, uint16_t* all) { pack_narrow(panel, all); });
+        return;
+      }
+    }
     const auto pack_panel = [&](int64_t panel, Weight* all) { pack(panels.columns(panel), all + offset(panel)); };
-    packing_ = packed_filter<Weight>(context, filter, key, checked_product(panels.padded_columns(), depth),
-                                     panels.count(), pack_panel, search);
+    packing_ = packed_filter<Weight>(context, filter, key, size, panels.count(), pack_panel, keep == Keep::searched);
     packed_ = packing_.weights<Weight>();
   }
 
@@ -82,11 +96,17 @@ class PanelWeights {
 
   const Weight* get(int64_t panel, const Scratch<Weight>& scratch) const {
     if (packed_) return packed_ + offset(panel);
-    pack_(panels_.columns(panel), scratch.data());
+    if (narrow_ == Dtype::other) {
+      pack_(panels_.columns(panel), scratch.data());
+    } else if constexpr (std::is_same_v<Weight, float>) {
+      widen_matrix(context_, {packing_.weights<uint16_t>() + offset(panel), narrow_}, scratch.data(), 0, 1,
+                   panels_.columns(panel).width * depth_);
+    }
     return scratch.data();
   }
 
-  const Weight* after(int64_t panel, Range slice) const {
+  const void* after(int64_t panel, Range slice) const {
+    if (narrow_ != Dtype::other) return packing_.weights<uint16_t>() + offset(panel_after(panel, slice));
     return packed_ ? packed_ + offset(panel_after(panel, slice)) : nullptr;
   }
 
@@ -95,11 +115,21 @@ class PanelWeights {
  private:
   int64_t offset(int64_t panel) const { return panels_.padded_begin(panel) * depth_; }
 
+  void pack_narrow(int64_t panel, uint16_t* all) const {
+    const int64_t size = panels_.columns(panel).width * depth_;
+    const Scratch<float> floats(size);
+    pack_(panels_.columns(panel), floats.data());
+    std::transform(floats.data(), floats.data() + size, all + offset(panel),
+                   [&](float x) { return narrow_ == Dtype::bfloat16 ? to_bfloat16(x) : to_float16(x); });
+  }
+
+  const Context& context_;
   const FilterPanels& panels_;
   int64_t depth_;
   Pack pack_;
   Packing packing_;
   const Weight* packed_ = nullptr;
+  Dtype narrow_ = Dtype::other;
 };
 
 }  // namespace torch_ext

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "base/dtype.h"
 #include "base/shape.h"
 #include "kernels/formats.h"
 
@@ -37,6 +38,13 @@ struct Filter {
   int64_t part = 0;                          // tells apart the filters that are cut from one weight
   int64_t region = 0;                        // and those that are cut from one such part
   std::span<const FilterPiece> pieces = {};  // if there are any, they follow each other, and take the place of `data`
+  Dtype narrow = Dtype::other;               // bfloat16 or float16, if a float32 layer's weights are that
+
+  // Moves `data` on.
+  template <class Weight>
+  void skip(int64_t weights) {
+    data = static_cast<const std::byte*>(data) + weights * (narrow != Dtype::other ? 2 : int64_t{sizeof(Weight)});
+  }
 };
 
 // A residual has the output's layout, which is then channels-last.

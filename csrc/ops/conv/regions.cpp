@@ -29,8 +29,7 @@ void crop(ConvRegion& region, int axis, const Stretch& stretch) {
   window.output = stretch.outputs.size();
   window.taps = stretch.taps.size();
   if (window.taps == 1) window.dilation = 1;
-  part.filter.data =
-      static_cast<const float*>(part.filter.data) + stretch.taps.begin * part.filter.layout.strides[axis];
+  part.filter.skip<float>(stretch.taps.begin * part.filter.layout.strides[axis]);
   part.filter.region = (part.filter.region * (kMostTaps + 1) + stretch.taps.begin) * (kMostTaps + 1) + stretch.taps.end;
   region.first_output += stretch.outputs.begin * part.output.strides[axis];
 }

@@ -12,7 +12,6 @@ namespace {
 // The convolution that makes the outputs from `phase` on. Where no tap reaches them, it has no input channels.
 template <class Weight, class Problem>
 Problem phase_of(Problem part, const Extents& phase) {
-  const auto* weights = static_cast<const Weight*>(part.filter.data);
   for (const int axis : {kDepth, kHeight, kWidth}) {
     const Window whole = part.shape.axes[axis];
     const int64_t tap_step = whole.stride / std::gcd(whole.stride, whole.dilation);
@@ -27,12 +26,11 @@ Problem phase_of(Problem part, const Extents& phase) {
                              .taps = taps,
                              .dilation = taps == 1 ? 1 : tap_step * whole.dilation / whole.stride,
                              .padding = -reach(last_tap) / whole.stride};
-    weights += last_tap * part.filter.layout.strides[axis];
+    part.filter.template skip<Weight>(last_tap * part.filter.layout.strides[axis]);
     part.filter.layout.strides[axis] *= -tap_step;
     part.output.strides[axis] *= whole.stride;
     part.filter.part = part.filter.part * whole.taps + last_tap;
   }
-  part.filter.data = weights;
   return part;
 }
 
@@ -45,7 +43,7 @@ ConvProblem<Float32> group_of(ConvProblem<Float32> part, int64_t group) {
     return part;
   }
   part.shape = {whole.axes, whole.group_inputs(), whole.group_outputs()};
-  part.filter.data = static_cast<const float*>(part.filter.data) + group * group_stride;
+  part.filter.skip<float>(group * group_stride);
   part.filter.part = group;
   for (const float** terms : {&part.epilogue.scale, &part.epilogue.bias, &part.epilogue.slopes}) {
     if (*terms != nullptr) *terms += group * whole.group_outputs();

@@ -111,3 +111,14 @@ def test_a_write_to_a_contiguous_copy_leaves_its_source():
     model = Lambda(lambda self, x: ((y := self.norm(x)).contiguous().relu_(), y), norm=nn.GroupNorm(1, 4))
     x = torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last)
     assert_same_behaviour(torch.compile(model, backend="torch_ext"), model, x)
+
+
+def test_the_backend_can_refuse_to_fall_back():
+    options = {"backend": "torch_ext", "options": {"fallback": "error"}}
+    layer, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer, **options)(x), layer(x))
+        with pytest.raises(RuntimeError, match="would run in PyTorch.*float64"):
+            torch.compile(torch.nn.Sequential(layer.double()), **options)(x.double())
+        with torch.autocast("cpu"), pytest.raises(RuntimeError, match="would run in PyTorch.*autocast"):
+            torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 4)), **options)(x)

@@ -55,6 +55,36 @@ def test_a_size_that_the_python_fixes_is_guarded(question):
         assert_same_behaviour(fast, plain, torch.randn(*sizes, 8))
 
 
+def test_an_encoder_takes_one_token_with_the_same_capture():
+    fast, plain = twins(transformers.BertModel(transformers.BertConfig(**BERT)), fallback="error")
+    for sizes in [(1, 1), (2, 5), (3, 1)]:
+        assert_same_behaviour(fast, plain, torch.randint(50, sizes), torch.ones(sizes, dtype=torch.long))
+    assert captures(fast) == 1
+
+
+class Chains(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+
+    def forward(self, x, mask, flag):
+        kept = x.size(1) > 1 and mask is None and flag
+        y = self.a(x) * (2 if kept else 3)
+        if x.size(1) > 2 and flag:
+            y = y + 1
+        if (x.size(1) > 3 and flag) or mask is not None:
+            y = y.relu()
+        return y * (5 if kept is None else 1)
+
+
+@pytest.mark.parametrize("flag", [True, False, None])
+@pytest.mark.parametrize("mask", [None, torch.ones(1)], ids=["no mask", "mask"])
+def test_a_question_goes_unguarded_only_if_its_answer_cannot_matter(mask, flag):
+    fast, plain = twins(Chains())
+    for length in (1, 5, 2, 3):
+        assert_same_behaviour(fast, plain, torch.randn(2, length, 8), mask, flag)
+
+
 def test_a_float_argument_is_guarded_by_its_exact_value():
     fast, plain = twins(Lambda(lambda m, pair: (m.a(pair[0]) / pair[1]).nan_to_num(0, 1, -1), a=nn.Linear(8, 8)))
     for divisor in [0.0, -0.0, float("nan"), 2.0] * 2:

@@ -45,6 +45,7 @@ def optimize(
     # torch.export and Dynamo take seconds to import.
     from torch_ext._frontend.observe import cloned
     from torch_ext._frontend.process import for_inference, our_turn
+    from torch_ext._fx.errors import check_fallback
     from torch_ext._legacy.state_dicts import with_migration
     from torch_ext._legacy.submodules import accept_old_submodules
     from torch_ext._passes.precision import check_precision
@@ -52,8 +53,7 @@ def optimize(
     from torch_ext._runtime.in_place import accelerate
 
     check_precision("optimize", precision)
-    if fallback not in ("warn", "error"):
-        raise ValueError(f"optimize: fallback must be 'warn' or 'error', got {fallback!r}")
+    check_fallback("optimize", fallback)
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     kwargs = dict(example_kwargs or {})
     check_model(model, "optimize", will_run=bool(args or kwargs or not inplace))

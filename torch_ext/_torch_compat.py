@@ -31,6 +31,7 @@ _PLACES = {
     "ProxyTensor": "torch.fx.experimental.proxy_tensor:_ProxyTensor",
     "RandomVariable": "torch._dynamo.variables.misc:RandomVariable",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
+    "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",
     "check": "torch:_check",
@@ -52,8 +53,8 @@ _PLACES = {
     "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
+    "logging": "torch._logging:",
     "multi_head_attention": "torch:_native_multi_head_attention",
-    "output_graph": "torch._dynamo.output_graph:",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "sym_sqrt": "torch:_sym_sqrt",
@@ -74,6 +75,12 @@ def __getattr__(name: str) -> Any:
 def schema_of(target: Any) -> Any:
     """None for anything but an overload of an operator."""
     return getattr(target, "_schema", None)
+
+
+def traced_frame() -> Any:
+    """The innermost function that Dynamo is tracing in this thread, or None."""
+    root = getattr(importlib.import_module("torch._dynamo.symbolic_convert").tls, "current_tx", None)
+    return root and root.output.current_tx
 
 
 def is_erased(node: torch.fx.Node) -> bool:

@@ -30,6 +30,7 @@ DYNAMO_SETTINGS = {
     "invalidate_compile_context_weakrefs": True,  # they would stop `swap_tensors`
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,
+    "side_effect_replay_policy": "silent",
     "specialize_float": True,
     "suppress_errors": False,
 }
@@ -145,7 +146,7 @@ class _Recorder:
             replaced_here(functions, "invoke_and_store_as_constant", note_constant),
             # Dynamo formats a stack for each node and prints the whole graph, in a sixth of its time.
             replaced_here(traceback.StackSummary, "format", _without_source_lines),
-            replaced_here(compat.output_graph, "trace_structured", lambda *args, **kwargs: None),
+            replaced_here(compat.logging, "trace_structured", lambda *args, **kwargs: None),
             contextlib.suppress(_Finished),
         ):
             torch.compile(self.entry, backend=self.backend, dynamic=dynamic)(*call)

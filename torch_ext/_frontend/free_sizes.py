@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend.guards import compares_sizes
 from torch_ext._frontend.process import replaced_here
+from torch_ext._frontend.short_circuits import ends_false_anyway
 from torch_ext._frontend.sizes import terms
 from torch_ext._fx.errors import TooMuchArithmetic
 from torch_ext._fx.layouts import tensors_in
@@ -63,6 +64,7 @@ class FreeSizes:
         self._frees = frees
         self._symbols: dict[tuple[Any, ...], Any] = {}
         self._operator: _Operator | None = None
+        self._looks_ahead = False
         self._exceeded: TooMuchArithmetic | None = None
         self._general_answers: dict[Any, bool | None] = {}
 
@@ -151,7 +153,19 @@ class FreeSizes:
             if may_guess and (answer := self._general_answer(environment, node.expr)) is not None:
                 operator.was_answered = True
                 return answer
+        elif operator is None and node.pytype is bool and self._needs_no_answer():
+            return True
         return evaluate(environment, node, *args, **kwargs)
+
+    def _needs_no_answer(self) -> bool:
+        """Looking at a variable may make Dynamo ask other questions."""
+        if self._looks_ahead or not self._frees:
+            return False
+        self._looks_ahead = True
+        try:
+            return ends_false_anyway()
+        finally:
+            self._looks_ahead = False
 
     def _general_answer(self, environment: Any, question: Any) -> bool | None:
         """The one that holds whenever no size is below 2, if any does."""

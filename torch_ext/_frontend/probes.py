@@ -21,6 +21,7 @@ from torch_ext._frontend.seeding import evaluate_seeded, seeded
 from torch_ext._fx import aliases
 from torch_ext._fx.errors import NotCapturable
 from torch_ext._fx.layouts import in_order, memory_order
+from torch_ext._fx.nodes import NARROW
 
 DTYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
@@ -45,16 +46,15 @@ class _Questions(TorchFunctionMode):
     def __init__(self, questions: tuple[Any, ...], expected: list[Any] | None = None) -> None:
         super().__init__()
         self.questions, self.expected = questions, expected
-        self.answers: list[Any] = []
+        self.answers: list[tuple[Any, Any]] = []  # each with its question
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Sizes depend on the dtype that is reinterpreted.
         reinterprets = self.questions is DTYPE_QUESTIONS and func is Tensor.view and result.dtype != args[0].dtype
         if func in self.questions or reinterprets:
-            self.answers.append(
-                args[0].dtype if reinterprets else result.dtype if isinstance(result, Tensor) else result
-            )
+            answer = args[0].dtype if reinterprets else result.dtype if isinstance(result, Tensor) else result
+            self.answers.append((func, answer))
             if self.answers == self.expected:
                 raise _SameAnswers
         return result
@@ -68,9 +68,11 @@ class Prober:
 
     def _eager(self, tensors: list[Tensor]) -> list[Tensor]:
         """The outputs, and then the inputs, to which the model may have written."""
-        inputs = cloned(tensors)
+        return [*self._outputs(inputs := cloned(tensors)), *inputs]
+
+    def _outputs(self, inputs: list[Tensor]) -> list[Tensor]:
         with seeded():
-            return [*with_slots(self.part.interface.call(self.model, inputs))[1], *inputs]
+            return with_slots(self.part.interface.call(self.model, inputs))[1]
 
     def _agrees(self, tensors: list[Tensor]) -> bool | None:
         """None if the model or the graph raises, so that no result can be wrong."""
@@ -111,7 +113,7 @@ class Prober:
                     verdicts[changed, dtype] = self._holds(tensors, DTYPE_QUESTIONS, answers)
                 found = verdicts[(index,), dtype], verdicts[alike, dtype]
                 # What the model refuses, so do we. It may take a narrow float under autocast, though.
-                works = True in found or dtype in (torch.float16, torch.bfloat16)
+                works = True in found or dtype in NARROW
                 accepted += [dtype] if works and False not in found else []
             if len(accepted) < len(DTYPES):
                 self.part.dtypes[index] = accepted
@@ -132,7 +134,7 @@ class Prober:
         answers = self._answers(LAYOUT_QUESTIONS)
         if answers and self._agrees(self.given) is False:  # capture answers for contiguous tensors
             raise NotCapturable("forward depends on a tensor's strides")
-        if answers and self._answers((Tensor.storage_offset,)):
+        if any(question is Tensor.storage_offset for question, _ in answers):
             raise NotCapturable("forward asks for a tensor's storage offset")
         if answers and (larger := self._without_sizes_of_one()):
             Prober(self.model, self.part, larger).refuse_layouts(set())
@@ -151,10 +153,12 @@ class Prober:
             [2 if size == 1 and fixed < 0 else size for size, fixed in zip(x.shape, sizes, strict=True)]
             for x, sizes in zip(self.given, self.part.rules.fixed, strict=True)
         ]
-        if shapes == [list(x.shape) for x in self.given] or not self.part.rules.allows(shapes):
-            return None
-        larger = [_resized(x, shape) for x, shape in zip(self.given, shapes, strict=True)]
-        return larger if self._agrees(larger) else None
+        larger = None if shapes == [list(x.shape) for x in self.given] else self._at_sizes(shapes)
+        return larger if larger and self._agrees(larger) else None
+
+    def _at_sizes(self, shapes: list[list[int]]) -> list[Tensor] | None:
+        """None if the graph's rules refuse them."""
+        return list(map(_resized, self.given, shapes)) if self.part.rules.allows(shapes) else None
 
     def check_identities(self) -> None:
         """A graph cannot tell whether two arguments are one object."""
@@ -165,14 +169,13 @@ class Prober:
 
         def results(passed: Any) -> list[Tensor]:
             own = cloned(self.given)
-            with seeded():
-                return with_slots(self.part.interface.call(self.model, [passed(own[place]) for place in places]))[1]
+            return self._outputs([passed(own[place]) for place in places])
 
         try:
             same, apart = results(lambda x: x), results(Tensor.detach)
         except Exception:  # the model refuses these inputs
             return
-        is_narrow = any(x.dtype in (torch.float16, torch.bfloat16) for x in same)
+        is_narrow = any(x.dtype in NARROW for x in same)
         if not agree(same, apart, SAME_IN_16_BITS if is_narrow else SAME):
             raise NotCapturable("its result depends on whether two arguments are the same tensor")
 
@@ -183,10 +186,8 @@ class Prober:
                 [size + step * ((index, dim) in dims) for dim, size in enumerate(x.shape)]
                 for index, x in enumerate(self.given)
             ]
-            if self.part.rules.allows(shapes):
-                verdict = self._agrees([_resized(x, shape) for x, shape in zip(self.given, shapes, strict=True)])
-                if verdict is not None:
-                    return verdict
+            if (larger := self._at_sizes(shapes)) and (verdict := self._agrees(larger)) is not None:
+                return verdict
         return None
 
     def unsound_dims(self) -> set[tuple[int, int]]:

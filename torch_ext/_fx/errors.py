@@ -26,3 +26,8 @@ class FallbackError(RuntimeError):
         return (
             f'torch_ext: {repr(layer) if layer else "the model"} would run in PyTorch, but fallback is "error": {cause}'
         )
+
+
+def check_fallback(action: str, fallback: object) -> None:
+    if fallback not in ("warn", "error"):
+        raise ValueError(f"{action}: fallback must be 'warn' or 'error', got {fallback!r}")

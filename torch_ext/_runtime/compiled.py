@@ -18,7 +18,7 @@ from torch_ext import _torch_compat as compat
 from torch_ext._frontend.dynamo import Traced
 from torch_ext._frontend.process import for_inference
 from torch_ext._fx import nodes
-from torch_ext._fx.errors import NotCapturable
+from torch_ext._fx.errors import FallbackError, NotCapturable
 from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import storages
 from torch_ext._library import native, ops
@@ -29,6 +29,7 @@ from torch_ext._runtime.buffers import with_buffers
 from torch_ext._runtime.emit import Emitter
 from torch_ext._runtime.memo import Memo
 from torch_ext._runtime.partitions import drop_int16
+from torch_ext._runtime.report import work_of
 from torch_ext._runtime.weights import arm_barriers, arm_barriers_if_due, fingerprint, interned
 
 
@@ -71,9 +72,12 @@ class _Build:
 class CompiledGraph:
     """Modules of one class may share a graph, each with its own parameters. Results carry no gradient."""
 
-    def __init__(self, traced: Traced, precision: Callable[[], Precision], path: str | None = None) -> None:
+    def __init__(
+        self, traced: Traced, precision: Callable[[], Precision], path: str | None = None, fallback: str = "warn"
+    ) -> None:
         """`path` is that of a module in a model that is optimized in place."""
         self._traced, self._precision, self._path = traced, precision, path
+        self._fallback = fallback
         self.weights = traced.weights  # the arguments that are taken for constants
         self._kinds: dict[int, Any] = {}
         names = deferrable_writes(traced.graph) if path is not None else []
@@ -108,6 +112,8 @@ class CompiledGraph:
             graph, function = (
                 (finished(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
             )
+            if self._fallback == "error":
+                work_of(graph, "").refuse_layers()
             mark_overwrites(graph, [*written.values()])
             function, constants = (function, []) if function else self._function_of(graph, precision != "float32")
             own, views = _separated(constants, weights)
@@ -162,7 +168,7 @@ class CompiledGraph:
             try:
                 build, _ = self.build(values)
             except NotCapturable as error:
-                warn_of(error)
+                fall_back(error, self._fallback)
                 self._stays_in_pytorch = True
         was_enabled, final = torch.is_grad_enabled(), self._traced.final_grad_mode
         compat.set_grad_enabled(False)
@@ -195,5 +201,7 @@ def _separated(constants: list[Tensor], weights: dict[int, Tensor]) -> tuple[lis
     return own, views
 
 
-def warn_of(error: NotCapturable) -> None:
+def fall_back(error: NotCapturable, fallback: str) -> None:
+    if fallback == "error":
+        raise FallbackError("", str(error)) from None
     warnings.warn(f"torch_ext: a graph stays in PyTorch: {error}", stacklevel=3)

@@ -8,7 +8,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from networks import Lambda, assert_same_behaviour, on_our_kernels
-from support import assert_same, channels_last
+from support import assert_same, channels_last, ops
 from torch import nn
 
 from torch_ext import functional, optimize
@@ -46,6 +46,17 @@ def test_sigmoid_keeps_its_relative_accuracy(target):
     with on_our_kernels():
         torch.testing.assert_close(fast(x), model(x), rtol=1e-6, atol=0)
     assert fast(torch.full((1, 64), -200.0)).eq(0).all() and fast(torch.full((1, 64), 1e30)).eq(1).all()
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+def test_smooth_activations_err_by_a_few_roundings_at_any_size(target, name):
+    x = torch.cat([torch.linspace(-100, 100, 200_001), torch.logspace(-30, 38, 999), -torch.logspace(-30, 38, 999)])
+    x = torch.cat([x, torch.tensor([torch.nan, torch.inf, -torch.inf])]).view(1, 1, 1, -1)
+    expected = x.double() * (x.double().sigmoid() if name == "silu" else torch.special.ndtr(x.double()))
+    actual = ops.fused_conv2d(x, torch.ones(1, 1, 1, 1), None, None, [1], [0], [1], 1, name)
+    torch.testing.assert_close(actual.double(), expected, rtol=4e-7, atol=2e-7, equal_nan=True)
+    small = x.abs() < 1
+    torch.testing.assert_close(actual[small].double(), expected[small], rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -70,6 +70,20 @@ def attention(q, k, v, causal=False):
     return step(text, [q, k, v]).unflatten(2, (heads, -1)).transpose(1, 2)
 
 
+@pytest.mark.parametrize("algorithm", ["direct", "winograd_4x4"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_wide_groups_are_rounded_each_on_its_own(target, algorithm, layout):
+    native.force_algorithm(algorithm)
+    layers = [nn.Conv2d(120, 150, 3, padding=1, groups=3), nn.PReLU(150)]
+    model = Lambda(lambda m, pair: m.b(m.a(pair[0]) + pair[1]), a=layers[0], b=layers[1]).requires_grad_(False)
+    layers[1].weight.uniform_()
+    x, y = torch.randn(2, 120, 9, 11).to(memory_format=layout), torch.randn(2, 150, 9, 11) / 99
+    x[:, :40] *= 1000
+    fast = optimize(model, ([x, y],), precision="int16")
+    for actual, expected in zip(fast([x, y]).chunk(3, 1), model([x, y]).chunk(3, 1), strict=True):
+        assert 1e-5 < (actual - expected).norm() / expected.norm() < 1e-3
+
+
 @pytest.mark.parametrize("algorithm", ROUNDED)
 def test_random_convolutions(target, algorithm):
     native.force_algorithm(algorithm)

@@ -10,7 +10,7 @@ from torch_ext._library import native
 ZERO = torch.tensor(0)
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "planar", "winograd_2x2"])
+@pytest.mark.parametrize("algorithm", ["direct", "planar", "winograd_2x2", "winograd_4x4"])
 @pytest.mark.parametrize(("weight", "weight_zero"), [(-128, 0), (127, 0), (-128, 127)])
 def test_extreme_values_do_not_saturate(target, algorithm, weight, weight_zero):
     native.force_algorithm(algorithm)
@@ -22,6 +22,38 @@ def test_extreme_values_do_not_saturate(target, algorithm, weight, weight_zero):
         )
         zeros = torch.tensor(zero), torch.tensor(weight_zero)
         assert_same(ops.conv_int8(x, w, *zeros, 1, 1), reference_conv_int8(x, w, *zeros, 1, [1]))
+
+
+@pytest.mark.parametrize(("channels", "is_exact"), [(114, True), (115, False)])
+def test_the_large_winograd_tile_serves_only_sums_that_it_can_hold(target, channels, is_exact):
+    native.force_algorithm("winograd_4x4")
+    stripes = torch.tensor([0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 1], dtype=torch.bool)
+    images = [stripes[:, None] | True, stripes[:, None] == stripes, stripes[:, None] != stripes]
+    x = (torch.stack([each.expand(12, 12) for each in images]) * 255).to(torch.uint8)[:, None].repeat(1, channels, 1, 1)
+    signs = torch.tensor([1, -1, 1])
+    filters = [torch.full((3, 3), -128), torch.full((3, 3), 127), signs[:, None] * signs * 127]
+    w = torch.stack(filters).to(torch.int8)[:, None].repeat(1, channels, 1, 1)
+    assert_same(ops.conv_int8(x, w, ZERO, ZERO, 1, 1), reference_conv_int8(x, w, ZERO, ZERO, 1, [1]))
+    assert (native.latest_algorithm() == "winograd_4x4") == is_exact
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_2x2", "winograd_4x4"])
+def test_winograd_is_exact_on_volumes(target, algorithm):
+    native.force_algorithm(algorithm)
+    x, w = random_bytes((2, 19, 11, 9, 10), torch.uint8), random_bytes((21, 19, 3, 3, 3), torch.int8)
+    zero = torch.tensor(77)
+    assert_same(ops.conv_int8(x, w, zero, ZERO, 1, 1), reference_conv_int8(x, w, zero, ZERO, 1, [1]))
+    assert native.latest_algorithm() == algorithm
+
+
+@pytest.mark.parametrize("output_range", [None, torch.tensor([0.5, 100.0])], ids=["float32", "uint8"])
+def test_taps_that_meet_only_padding_are_left_out(target, output_range):
+    x, w = random_bytes((2, 300, 16, 15), torch.uint8), random_bytes((64, 300, 3, 3), torch.int8)
+    terms = torch.tensor([0.01, 77.0]), w, torch.rand(64) / 100, torch.randn(64), [1, 1]
+    actual = ops.quantized_conv2d(x, *terms, [12] * 4, [12, 12], 1, output_range)
+    assert native.latest_algorithm() == "regions"
+    padded = torch.nn.functional.pad(x, [12] * 4, value=77)
+    assert_same(actual, ops.quantized_conv2d(padded, *terms, [0] * 4, [12, 12], 1, output_range))
 
 
 def test_sums_that_could_overflow_are_refused():

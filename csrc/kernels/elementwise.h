@@ -24,6 +24,16 @@ inline void map_tile(const ElementwiseJob& job, Apply apply) {
   }
 }
 
+[[gnu::flatten]] inline void activate_rows(const ActivationJob& shared) {
+  const ActivationJob job = shared;
+  with_activation<Rounding::fastest, Floats>(job.activation, [&](auto activate) {
+    for (int64_t row = 0; row < job.rows; ++row) {
+      float* const values = job.values + row * job.stride;
+      along(job.columns, [&](auto access, int64_t c) { access.write(values + c, activate(read(access, values + c))); });
+    }
+  });
+}
+
 inline Floats as_truth(Ints mask) { return bits_as<Floats>(mask & bits_as<int32_t>(1.0F)); }
 
 [[gnu::flatten]] inline void elementwise(const ElementwiseJob& shared) {

@@ -111,6 +111,15 @@ enum class Function : uint8_t {
   where,
 };
 
+// In place.
+struct ActivationJob {
+  float* values = nullptr;
+  int64_t stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Activation activation;
+};
+
 // output = function(operands), which may be written over one of those.
 struct ElementwiseJob {
   struct Operand {

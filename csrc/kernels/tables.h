@@ -28,16 +28,18 @@ namespace torch_ext::TORCH_EXT_TARGET {
 
 template <class F, int... WinogradTiles>
 constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradTiles...>) {
-  return {kLanes<typename F::Sum>,
-          kPanelVectors,
-          gemm<F>,
-          any_depthwise<F>,
-          planar<F>,
-          finish_rows<typename F::Sum>,
-          prefetch_place<typename F::Epilogue>,
-          {{Winograd<WinogradTiles>::template filter<typename F::Real>,
-            Winograd<WinogradTiles>::template input<typename F::KernelInput>,
-            Winograd<WinogradTiles>::template output<F>}...}};
+  ProductKernels<F> kernels{kLanes<typename F::Sum>,
+                            kPanelVectors,
+                            gemm<F>,
+                            any_depthwise<F>,
+                            planar<F>,
+                            finish_rows<typename F::Sum>,
+                            prefetch_place<typename F::Epilogue>};
+  ((kernels.winograd[WinogradTiles] = {Winograd<WinogradTiles, F::kInteger>::template filter<typename F::Real>,
+                                       Winograd<WinogradTiles, F::kInteger>::template input<typename F::KernelInput>,
+                                       Winograd<WinogradTiles, F::kInteger>::template output<F>}),
+   ...);
+  return kernels;
 }
 
 template <class T>
@@ -60,26 +62,27 @@ constexpr FloatKernels<T> float_kernels() {
 // A template, so that a VNNI target, which borrows these from its base, compiles none of them.
 template <class Float = float, class Double = double, class Byte = uint8_t>
 constexpr CommonKernels common_kernels() {
-  return {float_kernels<Float>(),
-          float_kernels<Double>(),
-          {normalize_rows, channel_moments, centre_channels, softmax_rows, softmax_columns, weigh_scores, elementwise,
-           widen_rows, matvec_by_dots, matvec_by_columns, rotate_and_round, scale_sums, stretch_row, blend_rows,
-           recurrent_cell, round_rows, round_columns, weigh_rows, are_finite},
-          pool_kernels<std::make_signed_t<Byte>>(),
-          pool_kernels<Byte>(),
-          kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
-          average_pool<Float>,
-          average_pool<Byte>,
-          finish_rows<Float>,
-          finish_rows<Byte>,
-          transpose_matrix<Byte>,
-          transpose_matrix<Float>,
-          transpose_matrix<Double>};
+  return {
+      float_kernels<Float>(),
+      float_kernels<Double>(),
+      {normalize_rows, channel_moments, centre_channels, softmax_rows,      softmax_columns,  weigh_scores, elementwise,
+       activate_rows,  widen_rows,      matvec_by_dots,  matvec_by_columns, rotate_and_round, scale_sums,   stretch_row,
+       blend_rows,     recurrent_cell,  round_rows,      round_columns,     weigh_rows,       are_finite},
+      pool_kernels<std::make_signed_t<Byte>>(),
+      pool_kernels<Byte>(),
+      kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
+      average_pool<Float>,
+      average_pool<Byte>,
+      finish_rows<Float>,
+      finish_rows<Byte>,
+      transpose_matrix<Byte>,
+      transpose_matrix<Float>,
+      transpose_matrix<Double>};
 }
 
 template <class Packed = ByteQuads>
 constexpr IntegerKernels integer_kernels() {
-  IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, 0>{}),
+  IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
                          {},
                          gemm<Rounded>,
                          int8_matvec,

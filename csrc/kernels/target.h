@@ -23,12 +23,12 @@ struct WinogradTile {
   [[gnu::always_inline]] constexpr int points() const { return vertical.points() * horizontal.points(); }
 };
 
-// Only the first is exact in integers.
 inline constexpr WinogradTile kWinogradTiles[] = {
     {"winograd_2x2", {2, 3}, {2, 3}},   {"winograd_3x3", {3, 3}, {3, 3}}, {"winograd_4x4", {4, 3}, {4, 3}},
     {"winograd_large", {4, 4}, {4, 4}}, {"winograd_row", {1, 1}, {4, 4}}, {"winograd_column", {4, 4}, {1, 1}},
 };
 inline constexpr int kWinogradTileCount = sizeof(kWinogradTiles) / sizeof(WinogradTile);
+inline constexpr int kSmallTile = 0, kLargeIntegerTile = 2;  // only these are exact in integers
 
 template <class F>
 struct WinogradKernels {
@@ -76,6 +76,7 @@ struct RowKernels {
   void (*softmax_columns)(const SoftmaxJob&) = nullptr;
   void (*weigh_scores)(const ScoresJob&) = nullptr;
   void (*elementwise)(const ElementwiseJob&) = nullptr;
+  void (*activate)(const ActivationJob&) = nullptr;
   void (*widen)(const WidenJob&) = nullptr;
   void (*matvec_by_dots)(const MatvecJob&) = nullptr;     // a column's weights are adjacent, as in nn.Linear
   void (*matvec_by_columns)(const MatvecJob&) = nullptr;  // those of one input are, as in x @ W

@@ -1,17 +1,19 @@
 // Winograd's three transforms in two dimensions. Each lane is a channel.
 #pragma once
 
-#include "kernels/cook_toom.h"
 #include "kernels/epilogue.h"
+#include "kernels/integer_cook_toom.h"
 #include "kernels/target.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
-template <int TileIndex>
+template <int TileIndex, bool Integer>
 class Winograd {
+  template <int Outputs, int Taps>
+  using Axis = std::conditional_t<Integer, IntegerCookToom<Outputs>, CookToom<Outputs, Taps>>;
   static constexpr WinogradTile kTile = kWinogradTiles[TileIndex];
-  using Down = CookToom<kTile.vertical.outputs, kTile.vertical.taps>;
-  using Across = CookToom<kTile.horizontal.outputs, kTile.horizontal.taps>;
+  using Down = Axis<kTile.vertical.outputs, kTile.vertical.taps>;
+  using Across = Axis<kTile.horizontal.outputs, kTile.horizontal.taps>;
 
   // Transforms each column of a Height x Width block, then the first `rows` resulting rows.
   // The loops stay rolled: unrolled, the compiler spills several times as many vectors as `half` holds.
@@ -97,7 +99,7 @@ class Winograd {
             pixels.each([&](V& pixel, auto x, auto) {
               offsets[x] = job.origin + y * job.row_stride + (left + x) * job.pixel_stride;
               pixel = row[x];
-              if constexpr (F::kInteger) pixel >>= 2;  // integer filters are doubled along each axis
+              if constexpr (F::kInteger) pixel = divide_exactly<Down::kScale * Across::kScale>(pixel);
             });
             finish(pixels, epilogue, {offsets, width, job.channel + c, smaller(kLanesOf<V>, job.columns - c)});
           });

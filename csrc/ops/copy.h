@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -22,6 +23,22 @@ void transpose(const Context& context, const TransposeJob& job) {
   (sizeof(T) == 1 ? kernels.transpose_1 : sizeof(T) == 4 ? kernels.transpose_4 : kernels.transpose_8)(job);
 }
 
+// A call of memcpy costs more than a short row does.
+inline void copy_rows(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride, int64_t rows,
+                      int64_t bytes) {
+  constexpr int64_t kPiece = 16, kLongestShortRow = 128;
+  for (int64_t r = 0; r < rows; ++r, from += from_stride, to += to_stride) {
+    if (bytes < kPiece || bytes > kLongestShortRow) {
+      std::memcpy(to, from, bytes);
+      continue;
+    }
+    for (int64_t at = 0; at < bytes; at += kPiece) {
+      const int64_t start = smaller(at, bytes - kPiece);
+      std::memcpy(to + start, from + start, kPiece);
+    }
+  }
+}
+
 // Copies a matrix between any two layouts, with vectors wherever each side has adjacent elements.
 template <class T>
 void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, int64_t rows, int64_t columns) {
@@ -33,12 +50,19 @@ void copy_matrix(const Context& context, Strided<const T> from, Strided<T> to, i
   }
   if (from.column_stride == 1 && to.column_stride == 1) {
     if (from.row_stride == columns && to.row_stride == columns) columns *= std::exchange(rows, 1);
-    for (int64_t r = 0; r < rows; ++r) {
-      std::memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride, columns * sizeof(T));
-    }
+    copy_rows(reinterpret_cast<const std::byte*>(from.data), from.row_stride * int64_t{sizeof(T)},
+              reinterpret_cast<std::byte*>(to.data), to.row_stride * int64_t{sizeof(T)}, rows,
+              columns * int64_t{sizeof(T)});
   } else if (sizeof(T) != 2 && from.column_stride == 1 && to.row_stride == 1 && rows > 1) {
     transpose<T>(context, {from.data, from.row_stride, to.data, to.column_stride, rows, columns});
   } else {
+    // The inner loop takes the shorter steps.
+    const auto step = [](int64_t a, int64_t b) { return larger(std::abs(a), std::abs(b)); };
+    if (rows > 1 && step(from.row_stride, to.row_stride) < step(from.column_stride, to.column_stride)) {
+      from = from.transposed();
+      to = to.transposed();
+      std::swap(rows, columns);
+    }
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t c = 0; c < columns; ++c) {
         std::memcpy(to.data + r * to.row_stride + c * to.column_stride,

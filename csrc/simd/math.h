@@ -200,6 +200,21 @@ inline Floats with_sign_of(Floats magnitude, Floats x) {
 // Ties go to the even number.
 inline Floats round(Floats x) { return abs(x) < 0x1p23F ? with_sign_of(abs(x) + 0x1p23F - 0x1p23F, x) : x; }
 
+// Adding it to y leaves the biased exponent of 2^round(y) in the low bits.
+inline constexpr float kExponentRounder = FloatBits<float>::kRounder + FloatBits<float>::kBias;
+
+inline Floats rounded_power_of_two(Floats shifted) {
+  return bits_as<Floats>(bits_as<Ints>(shifted) << FloatBits<float>::kMantissa);
+}
+
+// The highest power comes first.
+template <int Terms>
+inline Floats polynomial(Floats x, const float (&terms)[Terms]) {
+  Floats sum = splat<Floats>(terms[0]);
+  unroll<Terms - 1>([&](int i) { sum = fma(sum, x, splat<Floats>(terms[i + 1])); });
+  return sum;
+}
+
 // For activations: x is held to +-60, beyond which they are flat, and subnormals would be slow.
 template <Rounding R>
 inline Floats bounded_exp(Floats x) {
@@ -219,16 +234,19 @@ inline Floats sigmoid_gate(Floats x) {
   if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
     return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
   } else {
-    // Latency binds here. The Pade form e^r = p / q, good to 1e-8, has a short chain and shares the division.
-    const auto [r, n] = reduced_argument<R>(clamp(x, -60.0F, 60.0F));
-    const Floats even = fma(r * r, splat<Floats>(1.0F / 10), splat<Floats>(1.0F));
-    const Floats odd = fma(r * r, splat<Floats>(1.0F / 120), splat<Floats>(0.5F));
-    const Floats p = fma(r, odd, even) * power_of_two<Floats>(n);
-    return x < -60.0F ? Floats{} : p / (p + fma(-r, odd, even));
+    // e^-x = 2^n e^-r. The Pade form e^r = (even + odd) / (even - odd), good to 1e-8, shares the division, and leaves
+    // half of the work to the adders.
+    const Floats held = min(splat<Floats>(60.0F), x);
+    const Floats shifted = fma(held, splat<Floats>(-1.44269504F), splat<Floats>(kExponentRounder));
+    const Floats n = shifted - kExponentRounder;
+    const Floats r = fma(n, splat<Floats>(-2.12194440e-4F), fma(n, splat<Floats>(0x1.63p-1F), held));
+    const Floats even = fma(r * r, splat<Floats>(12.0F), splat<Floats>(120.0F));
+    const Floats odd = r * (r * r + 60.0F);
+    return x < -60.0F ? Floats{} : (even + odd) / fma(even - odd, rounded_power_of_two(shifted), even + odd);
   }
 }
 
-// e^x - 1 as a fraction, from the same Pade form. Nothing cancels near 0.
+// e^x - 1 as a fraction, from a Pade form. Nothing cancels near 0.
 struct Fraction {
   Floats above, below;
 };
@@ -258,7 +276,7 @@ inline Floats tanh(Floats x) {
 inline Floats exp_of_negative(Floats x) {
   constexpr double kLn2 = 0.693147180559945309;
   constexpr int kDegree = 6;
-  const Floats rounder = splat<Floats>(FloatBits<float>::kRounder + FloatBits<float>::kBias);
+  const Floats rounder = splat<Floats>(kExponentRounder);
   const Floats held = max(splat<Floats>(-88.0F), x);
   const Floats shifted = fma(held, splat<Floats>(1 / kLn2), rounder);
   const Floats r = fma(shifted - rounder, splat<Floats>(-kLn2), held);
@@ -267,7 +285,7 @@ inline Floats exp_of_negative(Floats x) {
     constexpr float kTerm = inverse_factorial(kDegree - 1 - decltype(i)::value);
     series = fma(series, r, splat<Floats>(kTerm));
   });
-  return series * bits_as<Floats>(bits_as<Ints>(shifted) << FloatBits<float>::kMantissa);
+  return series * rounded_power_of_two(shifted);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).

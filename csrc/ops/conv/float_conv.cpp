@@ -9,8 +9,6 @@ namespace {
 
 // A multiply on half the lanes costs half as much on some CPUs, and as much on others.
 constexpr double kNarrowerCost = 0.9;
-constexpr double kRegionCost = 5'000;  // of starting one, in the time of one vector multiply
-constexpr double kRegionsShare = 0.8;  // of the whole's cost, since they take more memory
 constexpr int64_t kUsualRows = 128;
 
 struct Choice {
@@ -20,7 +18,7 @@ struct Choice {
 
 template <class F>
 Choice choose(const Context& context, const ConvProblem<F>& problem) {
-  const int winograd_tiles = context.strict ? 0 : kWinogradTileCount;
+  const unsigned winograd_tiles = context.strict ? 0 : ~0U;
   const auto plan_on = [&](const Context& candidate) {
     PlanRequest request = plan_request<F>(candidate, problem, winograd_tiles);
     if (context.strict || problem.int16) {
@@ -43,21 +41,32 @@ Choice choose(const Context& context, const ConvProblem<F>& problem) {
 }
 
 bool may_be_cut(const ConvProblem<Float32>& problem) {
-  return problem.shape.groups == 1 && problem.shape.axes[kHeight].dilation > 1;
+  return may_have_regions(problem.shape) && problem.input.border == Border::constant;
 }
 
-// Null unless the regions together are clearly cheaper than the whole.
-Prepared prepare_regions(const Context& context, const ConvProblem<Float32>& problem, double whole_cost) {
-  const std::vector<ConvRegion> regions = regions_of(problem);
-  double cost = 0;
-  for (const ConvRegion& region : regions) cost += choose<Float32>(context, region.problem).plan.cost + kRegionCost;
-  if (regions.empty() || cost > kRegionsShare * whole_cost) return nullptr;
+Prepared prepare_whole(const Context& context, const ConvProblem<Float32>& problem) {
+  const Choice choice = choose<Float32>(context, problem);
+  return prepare_plan<Float32>(choice.context, problem, choice.plan);
+}
+
+// Rounding works on whole rows of inputs, so in int16 each group is a layer of its own. Null unless that is cheaper.
+Prepared prepare_rounded_groups(const Context& context, const ConvProblem<Float32>& whole, double whole_cost) {
+  constexpr int64_t kNarrowestGroup = 24;  // wider than a vector, so that no depthwise layer comes here
+  const ConvShape& shape = whole.shape;
+  if (shape.group_inputs() < kNarrowestGroup || whole.filter.part != 0) return nullptr;
+  ConvProblem<Float32> group = whole;
+  group.shape = {shape.axes, shape.group_inputs(), shape.group_outputs()};
+  const Plan plan = choose<Float32>(context, group).plan;
+  if (!plan.int16 || plan.cost * static_cast<double>(shape.groups) > whole_cost) return nullptr;
   auto parts = std::make_unique<Parts>();
-  for (const auto& [part, first_output] : regions) {
-    const Choice choice = choose<Float32>(context, part);
-    parts->add(prepare_plan<Float32>(choice.context, part, choice.plan), 0, first_output);
+  for (int64_t index = 0; index < shape.groups; ++index) {
+    group.filter.region = -shape.groups;  // the same weight may serve a layer with other groups
+    group.filter.part = index;
+    parts->add(prepare_whole(context, group), index * shape.group_inputs() * whole.input.layout.channel_stride,
+               index * shape.group_outputs() * whole.output.channel_stride);
+    group.filter.skip<float>(shape.group_outputs() * whole.filter.layout.strides[kBatch]);
+    skip_channels(group.epilogue, shape.group_outputs());
   }
-  parts->algorithm = "regions";
   return parts;
 }
 
@@ -83,8 +92,16 @@ template <class T>
 Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
   const Choice choice = choose<FloatFormat<T>>(context, problem);
   if constexpr (std::is_same_v<T, float>) {
-    if (Prepared regions = may_be_cut(problem) ? prepare_regions(context, problem, choice.plan.cost) : nullptr)
-      return regions;
+    Prepared parts;
+    if (may_be_cut(problem)) {
+      parts = prepare_regions<float>(
+          problem, std::make_unique<Parts>(),
+          [&](const auto& part) { return choose<Float32>(context, part).plan.cost; },
+          [&](const auto& part) { return prepare_whole(context, part); });
+    } else if (problem.int16 && problem.shape.groups > 1) {
+      parts = prepare_rounded_groups(context, problem, choice.plan.cost);
+    }
+    if (parts) return parts;
   }
   return prepare_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
 }

@@ -10,9 +10,15 @@
 namespace torch_ext {
 namespace {
 
-// Integer Winograd computes four times the raw sum, and that must fit int32.
-constexpr int64_t kLargestWinogradSum = int64_t{1} << 29;
 constexpr double kWidenedCost = 1.2;  // beside the estimate, for widening the patch and streaming larger weights
+
+// The small tile needs 4 times a raw sum to fit int32, and the large one 64 times. Dot products of bytes beat the
+// latter.
+unsigned exact_winograd_tiles(const Context& context, const WeightSummary& summary) {
+  const auto fits = [&](int64_t factor) { return summary.largest_one_sided * UINT8_MAX * factor <= INT32_MAX; };
+  const bool is_wanted = context.target->integer->quads.gemm == nullptr || context.forced_algorithm != nullptr;
+  return (fits(4) ? 1U << kSmallTile : 0) | (fits(64) && summary.fits_int8 && is_wanted ? 1U << kLargeIntegerTile : 0);
+}
 
 // For a target whose dot product takes signed bytes only. Staging shifts a patch by 128, and so does the depthwise
 // kernel what it reads.
@@ -31,9 +37,11 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Int16Pairs> problem)
     return std::make_shared<const WeightSummary>(summarize_weights(context, shape, problem.filter, problem.input));
   };
   PackedWeights* kept = problem.filter.kept;
-  const auto held = kept != nullptr && shape.in_channels > 0
-                        ? kept->summary({.groups = shape.groups, .part = problem.filter.part}, summarize)
-                        : summarize();
+  const auto held =
+      kept != nullptr && shape.in_channels > 0
+          ? kept->summary({.groups = shape.groups, .part = problem.filter.part, .region = problem.filter.region},
+                          summarize)
+          : summarize();
   const WeightSummary& summary = *held;
 
   // Raw sums may wrap around; the compensation wraps them back.
@@ -48,8 +56,8 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Int16Pairs> problem)
   }
   problem.epilogue.offset = offsets->data();
 
-  const bool winograd_is_exact = summary.largest_magnitude * UINT8_MAX < kLargestWinogradSum;
-  const Plan widened = plan_convolution(plan_request<Int16Pairs>(context, problem, winograd_is_exact ? 1 : 0));
+  const Plan widened =
+      plan_convolution(plan_request<Int16Pairs>(context, problem, exact_winograd_tiles(context, summary)));
   if (context.target->integer->quads.gemm != nullptr && summary.fits_int8) {
     const Plan packed = plan_convolution(plan_request<ByteQuads>(context, problem, 0));
     if (packed.cost <= kWidenedCost * widened.cost) {

@@ -94,7 +94,7 @@ WeightSummary summarize_weights(const Context& context, const ConvShape& shape, 
     summary.compensation.push_back(static_cast<int32_t>(-channel.weighted));
     summary.totals.push_back(static_cast<int32_t>(channel.plain));
     summary.worst_case.push_back(static_cast<int32_t>(channel.worst));
-    summary.largest_magnitude = std::max(summary.largest_magnitude, channel.magnitude);
+    summary.largest_one_sided = larger(summary.largest_one_sided, (channel.magnitude + std::abs(channel.plain)) / 2);
     summary.fits_int8 &= channel.lowest >= INT8_MIN && channel.highest <= INT8_MAX;
   }
   return summary;

@@ -14,7 +14,7 @@ struct WeightSummary {
   std::vector<int32_t> compensation;
   std::vector<int32_t> worst_case;  // the largest |sum| that any input gives
   std::vector<int32_t> totals;      // of w - zw
-  int64_t largest_magnitude = 0;    // the largest sum of |w - zw|
+  int64_t largest_one_sided = 0;    // the largest sum of a channel's positive w - zw, or of its negative ones
   bool fits_int8 = true;            // every w - zw does
 };
 

@@ -16,7 +16,8 @@ struct Destination {
 };
 
 // Where kernels write one box of outputs. They write channels-last, so any other layout is written to
-// scratch first, and transposed by flush().
+// scratch first, and transposed by flush(). That also applies a smooth activation while the box is in cache, in one
+// long loop, since after each register tile it takes twice as long.
 template <class F>
 class OutputBlock {
  public:
@@ -33,6 +34,10 @@ class OutputBlock {
         strides_(staged_ ? dense_strides(extents, channels.size()) : layout.strides),
         memory_(staged_ ? volume(extents) * channels.size() : 0) {
     if (staged_) epilogue_.output = memory_.data();
+    if constexpr (!F::kInteger) {
+      const bool is_cached = volume(extents) * channels.size() * int64_t{sizeof(float)} <= share_of_l2(0.5);
+      if (is_cached && epilogue.activation.kind >= ActivationKind::sigmoid) epilogue_.activation = {};
+    }
   }
 
   const typename F::Epilogue* epilogue() const { return &epilogue_; }
@@ -42,6 +47,9 @@ class OutputBlock {
   int64_t origin() const { return staged_ ? -channels_.begin : first_; }
 
   void flush(const Context& context) const {
+    if constexpr (std::is_same_v<typename F::Epilogue, FloatEpilogue<float>>) {
+      if (epilogue_.activation.kind != final_.activation.kind) activate(context);
+    }
     if (!staged_) return;
     with_output(final_, [&]<class T>(T* output) {
       const int64_t run = layout_.channel_run;
@@ -55,6 +63,17 @@ class OutputBlock {
   }
 
  private:
+  void activate(const Context& context) const {
+    Extents extents = extents_;
+    if (strides_[kHeight] == extents[kWidth] * strides_[kWidth]) extents[kWidth] *= std::exchange(extents[kHeight], 1);
+    const bool is_dense = strides_[kWidth] == channels_.size();
+    for_each_row(extents, [&](const Extents& row) {
+      context.rows().activate({epilogue_.output + (origin() + channels_.begin + offset_of(row, strides_)),
+                               strides_[kWidth], is_dense ? 1 : extents[kWidth],
+                               channels_.size() * (is_dense ? extents[kWidth] : 1), final_.activation});
+    });
+  }
+
   const typename F::Epilogue& final_;
   typename F::Epilogue epilogue_;
   Layout layout_;

@@ -4,6 +4,13 @@
 
 namespace torch_ext {
 
+// For a part that begins at a later output channel.
+inline void skip_channels(FloatEpilogue<float>& epilogue, int64_t channels) {
+  for (const float** terms : {&epilogue.scale, &epilogue.bias, &epilogue.slopes}) {
+    if (*terms != nullptr) *terms += channels;
+  }
+}
+
 // Convolutions that each make some of one layer's outputs. They take turns, so that a thread's share of the
 // tasks holds some of each, and reads one part of the input.
 class Parts final : public Layer {

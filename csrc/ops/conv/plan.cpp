@@ -130,7 +130,7 @@ double planar_cost(const PlanRequest& request, const Work& work) {
 double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
   const ConvShape& shape = request.shape;
   const Window& depth = shape.axes[kDepth];
-  if ((depth.taps != 1 && request.unit != 1) || depth.stride != 1 || depth.dilation != 1) return kImpossible;
+  if (depth.stride != 1 || depth.dilation != 1) return kImpossible;
   auto tiles = static_cast<double>(shape.axes[kBatch].output * depth.output);
   auto pieces = static_cast<double>(depth.taps);
   double transformed = tiles * (1 + (pieces - 1) / static_cast<double>(smaller(depth.output, kWinogradPlanes)));
@@ -178,8 +178,10 @@ Plan plan_convolution(const PlanRequest& request) {
   };
   const auto consider_products = [&](const Work& work) {
     consider({Algorithm::direct, 0, direct_cost(request, work), work.int16});
-    for (int tile = 0; tile < request.winograd_tiles; ++tile)
-      consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
+    for (int tile = 0; tile < kWinogradTileCount; ++tile) {
+      if ((request.winograd_tiles >> tile & 1) != 0)
+        consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
+    }
   };
   const Work work(request, false);
   consider_products(work);

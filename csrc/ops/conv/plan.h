@@ -27,8 +27,8 @@ struct PlanRequest {
   int64_t panel_vectors = 1;  // 4 with 32 registers
   int64_t unit = 1;           // channels in one multiply
   bool multiplies_wide = false;
-  int winograd_tiles = 0;     // how many of kWinogradTiles may be used
-  bool weights_kept = false;  // if not, packing is part of the cost
+  unsigned winograd_tiles = 0;  // a bit for each of kWinogradTiles that may be used
+  bool weights_kept = false;    // if not, packing is part of the cost
   const char* forced = nullptr;
   double pair_cost = 0;   // as in Target, if floats may be rounded to int16
   bool bfloat16 = false;  // floats may be rounded to it

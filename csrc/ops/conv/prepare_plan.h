@@ -8,7 +8,7 @@
 namespace torch_ext {
 
 template <class F>
-PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, int winograd_tiles) {
+PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, unsigned winograd_tiles) {
   const ProductKernels<F>& kernels = context.products<F>();
   return {.shape = problem.shape,
           .lanes = kernels.lanes,

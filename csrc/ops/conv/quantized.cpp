@@ -2,6 +2,7 @@
 
 #include "ops/conv/algorithms.h"
 #include "ops/conv/int8_plan.h"
+#include "ops/conv/regions.h"
 
 namespace torch_ext {
 namespace {
@@ -51,7 +52,12 @@ Prepared chain_in(const Context& context, const std::vector<Int8Plan>& chain) {
 }  // namespace
 
 Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer) {
-  return prepare_int8_plan(context, plan_of(context, layer));
+  const auto prepare = [&](const QuantizedConv& part) { return prepare_int8_plan(context, plan_of(context, part)); };
+  if (!may_have_regions(layer.shape)) return prepare(layer);
+  Prepared regions = prepare_regions<int8_t>(
+      layer, std::make_unique<Parts>(1, layer.output_range ? 1 : sizeof(float)),
+      [&](const QuantizedConv& part) { return plan_of(context, part).plan.cost; }, prepare);
+  return regions ? std::move(regions) : prepare(layer);
 }
 
 Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, const QuantizedConv& second,

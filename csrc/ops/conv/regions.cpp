@@ -22,35 +22,40 @@ std::vector<Stretch> stretches_of(const Window& window) {
   return stretches;
 }
 
-void crop(ConvRegion& region, int axis, const Stretch& stretch) {
-  ConvProblem<Float32>& part = region.problem;
-  Window& window = part.shape.axes[axis];
+template <class Weight>
+void crop(ConvRegion& region, int axis, const Stretch& stretch, const Layout& output) {
+  Window& window = region.shape.axes[axis];
   window.padding -= stretch.outputs.begin * window.stride + stretch.taps.begin * window.dilation;
   window.output = stretch.outputs.size();
   window.taps = stretch.taps.size();
   if (window.taps == 1) window.dilation = 1;
-  part.filter.skip<float>(stretch.taps.begin * part.filter.layout.strides[axis]);
-  part.filter.region = (part.filter.region * (kMostTaps + 1) + stretch.taps.begin) * (kMostTaps + 1) + stretch.taps.end;
-  region.first_output += stretch.outputs.begin * part.output.strides[axis];
+  Filter& filter = region.filter;
+  filter.skip<Weight>(stretch.taps.begin * filter.layout.strides[axis]);
+  filter.region = (filter.region * (kMostTaps + 1) + stretch.taps.begin) * (kMostTaps + 1) + stretch.taps.end;
+  region.first_output += stretch.outputs.begin * output.strides[axis];
 }
 
 }  // namespace
 
-std::vector<ConvRegion> regions_of(const ConvProblem<Float32>& problem) {
-  const Window& down = problem.shape.axes[kHeight];
-  const Window& across = problem.shape.axes[kWidth];
+template <class Weight>
+std::vector<ConvRegion> regions_of(const ConvShape& shape, const Filter& filter, const Layout& output) {
+  const Window& down = shape.axes[kHeight];
+  const Window& across = shape.axes[kWidth];
   const auto suits = [](const Window& w) {
     return w.taps <= kMostTaps && w.dilation > 1 && w.output <= 8 * w.dilation;
   };
-  if (!suits(down) || !suits(across) || problem.input.border != Border::constant) return {};
+  if (!suits(down) || !suits(across)) return {};
   std::vector<ConvRegion> regions;
   for (const Stretch& rows : stretches_of(down)) {
     for (const Stretch& columns : stretches_of(across)) {
-      crop(regions.emplace_back(ConvRegion{problem, 0}), kHeight, rows);
-      crop(regions.back(), kWidth, columns);
+      crop<Weight>(regions.emplace_back(ConvRegion{shape, filter}), kHeight, rows, output);
+      crop<Weight>(regions.back(), kWidth, columns, output);
     }
   }
   return regions;
 }
+
+template std::vector<ConvRegion> regions_of<float>(const ConvShape&, const Filter&, const Layout&);
+template std::vector<ConvRegion> regions_of<int8_t>(const ConvShape&, const Filter&, const Layout&);
 
 }  // namespace torch_ext

@@ -45,9 +45,7 @@ ConvProblem<Float32> group_of(ConvProblem<Float32> part, int64_t group) {
   part.shape = {whole.axes, whole.group_inputs(), whole.group_outputs()};
   part.filter.skip<float>(group * group_stride);
   part.filter.part = group;
-  for (const float** terms : {&part.epilogue.scale, &part.epilogue.bias, &part.epilogue.slopes}) {
-    if (*terms != nullptr) *terms += group * whole.group_outputs();
-  }
+  skip_channels(part.epilogue, group * whole.group_outputs());
   return part;
 }
 

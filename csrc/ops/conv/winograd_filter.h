@@ -28,8 +28,6 @@ struct WinogradFilter {
         list_taps(piece, pixel, plain.data(), count, taps.data());
         Weight* first = to + (piece * run_length + pixel * problem.shape.group_inputs() + c) * width;
         if constexpr (F::kInteger) {
-          // The transform halves twice, so four times the filter stays whole.
-          std::for_each(plain.data(), plain.data() + problem.shape.taps() * count, [](float& weight) { weight *= 4; });
           kernels.filter({taps.data(), count, transformed.data(), count});
           for (int point = 0; point < tiling.tile.points(); ++point) {
             interleave_units<F>(&transformed[point * count], inputs.size(), width, first + point * point_depth * width);

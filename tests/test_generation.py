@@ -162,6 +162,16 @@ def test_a_step_needs_no_new_plan(family, options):
     assert engine_calls_of_a_step(fast, given, **options)[0] <= 2 or family == "mixtral"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}], ids=["dynamic", "static"])
+def test_a_long_sliding_window(monkeypatch, options):
+    monkeypatch.setitem(FAMILIES, "mistral", GROUPED | {"sliding_window": 40, "head_dim": 128})
+    fast, plain = twins("mistral")
+    cache = assert_generates_alike(fast, plain, prompt(plain, 2, 30), count=60, **options).past_key_values
+    assert options or cache.layers[0].keys.storage_offset() > 128
+    assert report(fast).count("  Captured") <= 5, report(fast)
+
+
 def test_a_cache_serves_later_turns_and_two_continuations():
     fast, plain = twins("llama")
     first = assert_generates_alike(fast, plain, prompt(plain))

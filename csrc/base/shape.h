@@ -37,9 +37,18 @@ void for_each_row(const Extents& extents, Visit visit) {
 inline void list_offsets(const Extents& extents, const Extents& strides, int64_t origin, int64_t* offsets) {
   const int64_t width = extents[kWidth];
   const int64_t step = strides[kWidth];
-  for_each_row(extents, [&](const Extents& row) {
-    int64_t offset = origin + offset_of(row, strides);
-    for (int64_t w = 0; w < width; ++w, offset += step) *offsets++ = offset;
+  for_each_row(extents, [=](const Extents& row) mutable {
+    // In pairs, which every CPU has. One at a time, they took an eighth of a narrow layer's time.
+    using Pair = int64_t __attribute__((vector_size(16)));
+    const int64_t first = origin + offset_of(row, strides);
+    Pair pairs[] = {{first, first + step}, {first + 2 * step, first + 3 * step}};
+    int64_t w = 0;
+    for (; w + 4 <= width; w += 4, pairs[0] += 4 * step, pairs[1] += 4 * step) {
+      __builtin_memcpy(offsets + w, &pairs[0], sizeof(Pair));
+      __builtin_memcpy(offsets + w + 2, &pairs[1], sizeof(Pair));
+    }
+    for (; w < width; ++w) offsets[w] = first + w * step;
+    offsets += width;
   });
 }
 

@@ -36,7 +36,7 @@ inline void stretch_plane(const StretchJob& job) {
   for (int64_t x = 0; x < job.width; ++x) {
     const float* lower = job.input + job.lower[x] * job.input_stride;
     const float* upper = job.input + job.upper[x] * job.input_stride;
-    float* const pixel = job.output + x * job.channels;
+    float* const pixel = job.output + x * job.output_stride;
     if (job.shares == nullptr) {
       along(job.channels, [&](auto access, int64_t c) { access.write(pixel + c, read(access, lower + c)); });
       continue;

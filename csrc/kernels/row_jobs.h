@@ -220,6 +220,7 @@ struct StretchJob {
   const float* shares = nullptr;
   int64_t width = 0;
   float* output = nullptr;
+  int64_t output_stride = channels;
 };
 
 // A weighted sum of one, two or four dense rows of pixels.

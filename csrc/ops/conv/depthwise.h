@@ -83,8 +83,8 @@ class Depthwise {
                               .output_stride = output.strides()[kWidth],
                               .cold_output = !to.in_cache && !output.staged()};
     const Window& across = job.window;
-    const bool has_phases = across.dilation > 1 && across.stride == 1 &&
-                            smaller(across.input, across.output) >= kShortestPhase * across.dilation;
+    const bool has_phases = across.dilation > 1 && across.dilation % across.stride == 0 &&
+                            smaller(across.input, across.output * across.stride) >= kShortestPhase * across.dilation;
     has_phases ? run_phases(job) : kernels_.depthwise(job);
     output.flush(context_);
   }
@@ -101,12 +101,14 @@ class Depthwise {
     job.input_rows = input_rows.data();
     job.output_rows = output_rows.data();
     job.pixel_stride *= w.dilation;
-    job.output_stride *= w.dilation;
+    const int64_t phases = w.dilation / w.stride;
+    job.output_stride *= phases;
     job.cold_output = false;
-    for (int64_t phase = 0; phase < w.dilation; ++phase) {
-      const int64_t first = ((phase - w.padding) % w.dilation + w.dilation) % w.dilation;
-      job.window = {ceil_div(w.input - first, w.dilation),   ceil_div(w.output - phase, w.dilation), w.taps, 1, 1,
-                    (first - phase + w.padding) / w.dilation};
+    for (int64_t phase = 0; phase < phases; ++phase) {
+      const int64_t start = phase * w.stride - w.padding;
+      const int64_t first = (start % w.dilation + w.dilation) % w.dilation;
+      job.window = {ceil_div(w.input - first, w.dilation), ceil_div(w.output - phase, phases), w.taps, 1, 1,
+                    (first - start) / w.dilation};
       for (int64_t i = 0; i < whole.rows * filter_rows_; ++i)
         input_rows[i] = whole.input_rows[i] != nullptr ? whole.input_rows[i] + first * whole.pixel_stride : nullptr;
       for (int64_t i = 0; i < whole.rows; ++i) output_rows[i] = whole.output_rows[i] + phase * whole.output_stride;

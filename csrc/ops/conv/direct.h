@@ -86,13 +86,16 @@ class Direct {
     const int64_t pixel_bytes = rounded_
                                     ? depth_ * int64_t{sizeof(int16_t)}
                                     : shape_.in_channels * int64_t{sizeof(KernelInput)} * shape_.pixels_per_output();
+    // A box costs as much to set up as a few dozen of the thinnest pixels do to compute.
+    constexpr int64_t kThinPixel = 1024;  // multiply-adds
+    const int64_t most_pixels = kMostPixels * (depth_ * shape_.out_channels <= kThinPixel ? 4 : 1);
     const Extents outputs = shape_.outputs();
     const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
     return {.extents = outputs,
             // Weights that outweigh a small image are better read once than the image is kept in L2.
             .size = heavy && volume(outputs) <= kMostPixels
                         ? kMostPixels
-                        : bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, kMostPixels),
+                        : bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, most_pixels),
             .rows = smaller(shape_.axes[kHeight].taps, 4),
             .columns = panels_.count(),
             .heavy_weights = heavy};

@@ -17,6 +17,7 @@ constexpr double kPartialFinishCost = 3;     // more, where channels do not fill
 constexpr double kTransformCost = 5;         // for each point of a Winograd tile, in or out
 constexpr double kStreamCost = 10;           // a weight from beyond L2; twice that beside wide multipliers
 constexpr double kSpilledTransformCost = 9;  // of a float point, where a target has only 16 registers
+constexpr double kTileStagingCost = 14;      // there, of staging a pixel and of searching it for outliers
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
@@ -156,16 +157,19 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors / (work.int16 ? 2 : 1);
   const double run = cell_height * cell_row;
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
-  const double refetch = (phases - 1) * fetch_cost(request, work, weights) / 4;
+  const bool spills = request.unit == 1 && request.panel_vectors < 4;
+  const double refetch = (phases - 1) * fetch_cost(request, work, weights) / (spills ? 1 : 4);
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
-  const double transform = request.unit == 1 && request.panel_vectors < 4 ? kSpilledTransformCost : kTransformCost;
+  const double transform = spills ? kSpilledTransformCost : kTransformCost;
+  // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
+  const double staging = !spills ? 0 : kTileStagingCost * (phases == 1 ? 1 : request.weights_kept ? 2 : 4);
   return product_cost(request, work, tiles, weights) + refetch +
          calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +
          points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +
          transformed * input_vectors * points * (transform + kCopyCost / 2) +
          tiles * work.groups * work.vectors * points * (transform + kTileStartCost) +
-         work.pixels * work.groups * work.finish;
+         work.pixels * work.groups * (work.finish + staging * (work.vectors + work.inputs / work.lanes));
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ namespace torch_ext {
 namespace {
 
 constexpr double kOperationsPerElement = 1;
+constexpr int64_t kFewestCopiedChannels = 16;  // such pixels are copied as fast as a stretched row would be
 
 // For each output along an axis, the two inputs that it lies between, and the second one's share.
 struct Samples {
@@ -38,6 +39,9 @@ Samples samples_along(const Resize& resize, int axis) {
   if (!resize.linear && !resize.exact && as_channels_last && (to == from || to == 2 * from))
     step = to == from ? 1 : 0.5F;
   Samples samples;
+  samples.lower.reserve(to);
+  samples.upper.reserve(to);
+  samples.shares.reserve(blends ? to : 0);
   for (int64_t index = 0; index < to; ++index) {
     const auto at = static_cast<float>(index);
     float position = at * step;
@@ -92,6 +96,14 @@ class Resizer {
       const auto offset = [&](const Layout& layout, int64_t own_z, int64_t own_y) {
         return offset_of({image / planes_, own_z, own_y, 0}, layout.strides) + image % planes_ * layout.channel_stride;
       };
+      if (!p_.linear && !p_.bytes && channels_ >= kFewestCopiedChannels) {
+        const float* const from =
+            static_cast<const float*>(buffers.inputs[0]) + offset(p_.input, deep_.lower[z], down_.lower[y]);
+        kernels_.stretch({from, p_.input.strides[kWidth], p_.from[kWidth], channels_, across_.lower.data(),
+                          across_.upper.data(), nullptr, width,
+                          static_cast<float*>(buffers.output) + offset(p_.output, z, y), p_.output.strides[kWidth]});
+        continue;
+      }
       BlendJob blend{.count = 0,
                      .channels = is_dense ? width * channels_ : channels_,
                      .output = p_.bytes ? floats.data() : static_cast<float*>(buffers.output) + offset(p_.output, z, y),

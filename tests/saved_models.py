@@ -297,3 +297,14 @@ class Padded(nn.Module):
 
 
 MODELS["padded"] = Padded
+
+
+class Scattered(Excited):
+    """In bfloat16, its filters stay 16 bits wide. It also has an `index_copy`."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y.repeat(1, 2).index_copy(1, torch.tensor([4, 0, 1]), y * 2)
+
+
+MODELS["scattered"] = Scattered

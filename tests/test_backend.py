@@ -118,7 +118,7 @@ def test_the_backend_can_refuse_to_fall_back():
     layer, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(layer, **options)(x), layer(x))
-        with pytest.raises(RuntimeError, match="would run in PyTorch.*float64"):
+        with pytest.raises(RuntimeError, match=r"would run in PyTorch.*float64"):
             torch.compile(torch.nn.Sequential(layer.double()), **options)(x.double())
-        with torch.autocast("cpu"), pytest.raises(RuntimeError, match="would run in PyTorch.*autocast"):
+        with torch.autocast("cpu"), pytest.raises(RuntimeError, match=r"would run in PyTorch.*autocast"):
             torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 4)), **options)(x)

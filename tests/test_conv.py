@@ -264,3 +264,10 @@ def test_taps_that_meet_only_padding_are_left_out(target, dilation, stride):
     assert_near(ops.fused_conv2d(x, w, None, residual, *window), expected + residual)
     assert dilation == 6 or native.latest_algorithm() == "regions"
     assert_near(ops.packed_conv2d(x[..., :7], w, None, *window), reference_conv(x[..., :7], w, None, *window))
+
+
+@pytest.mark.parametrize(("stride", "dilation", "padding"), [(2, 2, 2), (2, 4, 3), (3, 3, 0), (1, 3, 7), (2, 6, 1)])
+def test_a_depthwise_filter_whose_stride_divides_its_dilation(target, stride, dilation, padding):
+    x, w = channels_last(torch.randn(2, 20, 17, 71)), torch.randn(20, 1, 3, 3)
+    window = [stride] * 2, [padding] * 4, [dilation] * 2, 20
+    assert_near(ops.packed_conv2d(x, w, None, *window), reference_conv(x, w, None, *window))

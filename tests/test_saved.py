@@ -51,8 +51,9 @@ def test_a_state_dict_fits_what_the_same_call_returns_now(name, suffix):
         fresh = torch_ext.quantize(model, [call]) if "int8" in name else torch_ext.optimize(model, (), call)
     else:
         model = ready(MODELS[architecture]() if architecture in MODELS else Tiny(8))
-        model, x = (model.double(), x.double()) if "double" in name else (model, x)
+        model = model.double() if "double" in name else model
         model, precision = model.bfloat16() if "bfloat16" in name else model, "int8" if "rotated" in name else "float32"
+        x = x.to(torch.load(SAVED / f"{name}.sample.pt")[0].dtype)
         fresh = (
             torch_ext.quantize(model, [x]) if "int8" in name else torch_ext.optimize(model, (x,), precision=precision)
         )

@@ -1,6 +1,5 @@
 """What the compiler knows of a node."""
 
-import dataclasses
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -74,5 +73,7 @@ def facts(node: fx.Node) -> Facts:
 
 def describe(node: fx.Node, like: fx.Node, **changes: Any) -> fx.Node:
     """Gives a node the facts of another, or its own, with these changes."""
-    node.meta = {"facts": dataclasses.replace(facts(like), **changes)}
+    known = object.__new__(Facts)  # `dataclasses.replace` took a seventh of the passes' time
+    vars(known).update(vars(facts(like)), **changes)
+    node.meta = {"facts": known}
     return node

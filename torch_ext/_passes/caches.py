@@ -1,5 +1,6 @@
 """Lets the engine update a key-value cache in place. csrc/bindings/appending.h makes that safe."""
 
+import itertools
 import sys
 
 import torch
@@ -41,7 +42,8 @@ def mark_appends(graph: fx.Graph, caches: list[fx.Node]) -> None:
 def _is_whole_slice(node: fx.Node) -> bool:
     if node.target is not aten.slice.Tensor or any(user.op == "output" for user in node.users):
         return False
-    return node.kwargs["start"] in (None, 0) and node.kwargs["end"] in (None, sys.maxsize) and node.kwargs["step"] == 1
+    _, _, start, end, step = nodes.arguments(node).values()
+    return start in (None, 0) and end in (None, sys.maxsize) and step == 1
 
 
 def _link_writes(graph: fx.Graph) -> None:
@@ -58,7 +60,7 @@ def _chain_of_writes(given: fx.Node) -> list[fx.Node] | None:
     """The input and each write to it. None unless each takes the whole of the one before, and no view leaves."""
     group = aliases.group_of(given)
     chain = [given, *aliases.writers(group)]
-    for before, write in zip(chain, chain[1:], strict=False):
+    for before, write in itertools.pairwise(chain):
         views = set(aliases.descendants(before)) - set(aliases.descendants(write))
         is_read_later = any(user > write for view in views for user in nodes.readers(view))
         if nodes.written(write) != [before] or not has_plain_form(write) or is_read_later:

@@ -88,7 +88,10 @@ def run_passes(graph: fx.Graph, after: str | None = None, until: str | None = No
 
 def finished(folded: fx.Graph, precision: str) -> fx.Graph:
     """A copy after the remaining passes."""
-    graph = nodes.copy_of(folded)
+    return finish(nodes.copy_of(folded), precision)
+
+
+def finish(graph: fx.Graph, precision: str) -> fx.Graph:
     for node in graph.nodes:
         facts(node).rotated = precision == "int8"
     return run_passes(graph, after=FOLDING)

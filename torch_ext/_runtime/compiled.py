@@ -23,7 +23,7 @@ from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import storages
 from torch_ext._library import native, ops
 from torch_ext._passes.caches import defer_writes, deferrable_writes, mark_appends, mark_overwrites
-from torch_ext._passes.pipeline import FOLDING, finished, run_passes
+from torch_ext._passes.pipeline import FOLDING, finish, run_passes
 from torch_ext._passes.precision import Precision, leave_large_models_unpacked
 from torch_ext._runtime.buffers import with_buffers
 from torch_ext._runtime.emit import Emitter
@@ -110,7 +110,7 @@ class CompiledGraph:
                 defer_writes(graph, [*written.values()])
             run_passes(graph, until=FOLDING)
             graph, function = (
-                (finished(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
+                (finish(graph, precision), None) if isinstance(precision, str) else precision.finish(graph)
             )
             if self._fallback == "error":
                 work_of(graph, "").refuse_layers()

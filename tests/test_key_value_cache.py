@@ -139,6 +139,12 @@ def put(keys, places, new):
 WRITES = {"index_copy_": lambda keys, places, new: keys.index_copy_(2, places, new), "index_put_": put}
 
 
+class Snapshots(StaticStep):
+    def forward(self, x, cache):
+        before = cache.keys.clone()
+        return *super().forward(x, cache), cache.keys.clone(), *[before] * (x.size(1) == 2)
+
+
 def twins_of(plain):
     return optimize(copy.deepcopy(plain.eval()), inplace=True, fallback="error"), plain
 
@@ -200,3 +206,11 @@ def test_a_static_cache_may_have_any_strides_or_share_its_memory(name):
         change(theirs := static_cache())
         torch.testing.assert_close(step(models[0], ours, 1, 2), step(models[1], theirs, 1, 2))
         torch.testing.assert_close(vars(ours), vars(theirs))
+
+
+@pytest.mark.parametrize("tokens", [1, 2], ids=["after", "before and after"])
+def test_a_copy_of_a_static_cache_keeps_its_values(tokens):
+    def results(model, cache):
+        return [step(model, cache, seed, tokens) for seed in range(3)]
+
+    torch.testing.assert_close(*(results(model, static_cache()) for model in twins_of(Snapshots(put))))

@@ -2,8 +2,10 @@
 
 import _thread
 import copy
+import signal
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -183,8 +185,12 @@ def test_the_report_counts_all_work_and_names_each_guard(monkeypatch):
     assert "their guard on module.gain" in text and "What to do" in text
 
 
-def test_an_interrupt_ends_a_capture_and_leaves_the_model_usable():
+def test_an_interrupt_ends_a_capture_and_leaves_the_model_usable(request):
     fast, plain = twins(nn.Sequential(*(nn.Linear(8, 8) for _ in range(300))))
+    # A shell's background job starts with the signal ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         fast(torch.randn(2, 8))

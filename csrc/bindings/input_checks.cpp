@@ -38,6 +38,9 @@ void check_dtype(const Tensor& input, at::IntArrayRef dtypes, std::string_view n
 // `order` lists the dimensions of a dense input, outermost in memory first.
 void check_layout(const Tensor& input, at::IntArrayRef order, std::string_view name) {
   bool fits = input.dim() == static_cast<int64_t>(order.size());
+  const auto is_a_dimension = [&](int64_t dim) { return dim >= 0 && dim < std::ssize(order); };
+  TORCH_CHECK_INDEX(std::ranges::all_of(order, is_a_dimension), "check_layout: order must list dimensions, got ",
+                    order);
   c10::SymInt stride = 1;
   for (auto dim = order.rbegin(); fits && dim != order.rend(); ++dim) {
     fits = holds(input.sym_size(*dim).sym_le(1).sym_or(input.sym_stride(*dim).sym_eq(stride)));

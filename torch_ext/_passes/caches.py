@@ -21,19 +21,24 @@ def _is_returned_once(node: fx.Node) -> bool:
     return [*node.users] == [end] and nodes.among(end.args).count(node) == 1
 
 
+def _only_way_out(result: fx.Node) -> fx.Node | None:
+    """The one node through which a result of the engine leaves it. Another could hand its memory to the caller."""
+    others = [user for user in nodes.readers(result) if not engine.kind(user)]
+    return others[0] if len(others) == 1 and others[0].target is own else None
+
+
 def mark_appends(graph: fx.Graph, caches: list[fx.Node]) -> None:
     """Of a finished graph, whose guards let these inputs have gaps. A sliding window keeps a slice of the result."""
     for cache in caches:
         if len(readers := nodes.readers(cache)) != 1 or engine.kind(joined := readers[0]) != "concat":
             continue
-        others = [user for user in nodes.readers(joined) if not engine.kind(user)]
-        if len(others) != 1 or (kept := others[0]).target is not own:
+        if (kept := _only_way_out(joined)) is None:
             continue
         while len(kept.users) == 1 and next(iter(kept.users)).target is aten.slice.Tensor:
             kept = next(iter(kept.users))
         if _is_returned_once(kept):
             facts(joined).appends = True
-            if kept is not others[0]:
+            if kept.target is not own:
                 with graph.inserting_after(kept):
                     window = graph.call_function(ops._without_base.default, (), {"view": kept})
                 nodes.substitute(graph.output_node(), {kept: describe(window, kept, elements=0)})
@@ -99,7 +104,8 @@ def defer_writes(graph: fx.Graph, names: list[str]) -> None:
 
 def mark_overwrites(graph: fx.Graph, names: list[str]) -> None:
     """Of a finished graph whose writes were deferred. The engine then makes the new value where it belongs."""
-    for given in graph.find_nodes(op="placeholder"):
-        readers = [each for each in nodes.readers(given) if each.op != "output"]
-        if given.name in names and len(readers) == 1 and engine.kind(readers[0]) == "index_copy":
-            facts(readers[0]).overwrites = engine.source(readers[0]) is given
+    inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    for name, value in zip(reversed(names), reversed(graph.output_node().args[0]), strict=False):  # type: ignore[arg-type]
+        readers = [each for each in nodes.readers(inputs[name]) if each.op != "output"]
+        if len(readers) == 1 and engine.kind(update := readers[0]) == "index_copy" and _only_way_out(update) is value:
+            facts(update).overwrites = engine.source(update) is inputs[name] and _is_returned_once(value)

@@ -67,6 +67,7 @@ Prepared prepare_rounded_groups(const Context& context, const ConvProblem<Float3
     group.filter.skip<float>(shape.group_outputs() * whole.filter.layout.strides[kBatch]);
     skip_channels(group.epilogue, shape.group_outputs());
   }
+  parts->threads = smaller(context.threads.count, parts->threads * shape.groups);
   return parts;
 }
 

@@ -105,7 +105,8 @@ def defer_writes(graph: fx.Graph, names: list[str]) -> None:
 def mark_overwrites(graph: fx.Graph, names: list[str]) -> None:
     """Of a finished graph whose writes were deferred. The engine then makes the new value where it belongs."""
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    for name, value in zip(reversed(names), reversed(graph.output_node().args[0]), strict=False):  # type: ignore[arg-type]
+    new_values = nodes.among(graph.output_node().args)
+    for name, value in zip(reversed(names), reversed(new_values), strict=False):
         readers = [each for each in nodes.readers(inputs[name]) if each.op != "output"]
         if len(readers) == 1 and engine.kind(update := readers[0]) == "index_copy" and _only_way_out(update) is value:
-            facts(update).overwrites = engine.source(update) is inputs[name] and _is_returned_once(value)
+            facts(update).overwrites = engine.source(update) is inputs[name] and new_values.count(value) == 1

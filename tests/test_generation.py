@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from networks import on_our_kernels, operators_run
-from support import assert_near
+from support import IS_OLD_TORCH, assert_near
 
 from torch_ext import optimize, report
 from torch_ext._library import native
@@ -148,7 +148,11 @@ def test_each_way_to_generate(family, batch, options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {"cache_implementation": "static"}),
+        pytest.param(
+            "llama",
+            {"cache_implementation": "static"},
+            marks=pytest.mark.skipif(IS_OLD_TORCH, reason="each layer is captured on its own there"),
+        ),
         *(pytest.param(name, {}, marks=pytest.mark.slow) for name in FAMILIES),
         pytest.param("t5", {"num_beams": 3}, marks=pytest.mark.slow),
     ],

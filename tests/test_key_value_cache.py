@@ -142,7 +142,7 @@ WRITES = {"index_copy_": lambda keys, places, new: keys.index_copy_(2, places, n
 class Snapshots(StaticStep):
     def forward(self, x, cache):
         before = cache.keys.clone()
-        return *super().forward(x, cache), cache.keys.clone(), *[before] * (x.size(1) == 2)
+        return *super().forward(x, cache), cache.keys.clone(), before if x.size(1) == 2 else None
 
 
 def twins_of(plain):

@@ -10,6 +10,7 @@ from torch_ext import _torch_compat as compat
 
 _JUMPS_IF_FALSE = ("JUMP_IF_FALSE_OR_POP", "POP_JUMP_IF_FALSE", "POP_JUMP_FORWARD_IF_FALSE")
 _CHANGE_NOTHING = ("COPY", "TO_BOOL", "POP_TOP", "NOT_TAKEN", "NOP")  # of what such a chain has just computed
+_LOAD_CONSTANT = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
 _A_TENSOR, _UNKNOWN = object(), object()
 
 
@@ -23,7 +24,7 @@ def _operand(steps: list[Any], variables: dict[str, Any]) -> Any:
     """The value of `name`, `name is None` or `name is not None`."""
     names = [step.opname.removesuffix("_BORROW").removesuffix("_CHECK") for step in steps]
     value = _value_of(variables.get(steps[0].argval)) if names[:1] == ["LOAD_FAST"] else _UNKNOWN
-    if value is not _UNKNOWN and names[1:] == ["LOAD_CONST", "IS_OP"] and steps[1].argval is None:
+    if value is not _UNKNOWN and names[2:] == ["IS_OP"] and names[1] in _LOAD_CONSTANT and steps[1].argval is None:
         return (value is None) != bool(steps[2].argval)
     return value if len(steps) == 1 else _UNKNOWN
 

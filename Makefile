@@ -49,7 +49,9 @@ test-matrix: .venv/ready
 # Left to itself, NumPy's OpenBLAS picks its best kernels.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 RESULTS := build/benchmarks
-networks = networks --no-inductor --filter '^network $(1)(?!.*(batch 8|others|trained|int8 attention))' --rounds 5
+AT_BATCH_8 := resnet18|resnet50|mobilenet_v2|mobilenet_v3_large|yolo11n|dinov2_small|minilm
+# OpenVINO crashes when it compiles Swin-T in int8.
+networks = networks --no-inductor --filter '^network (?!.*(batch 8|others|trained|int8 attention swin_t))$(1)' --rounds 5
 
 bench: build .venv/peers
 	$(BENCH) $(ARGS)
@@ -73,6 +75,7 @@ bench-manual: build .venv/peers
 # ONNX Runtime picks its own ISA, so this needs a CPU without AVX-512.
 bench-manual-avx2: build .venv/peers
 	$(BENCH) $(call networks,float32) --output $(RESULTS)/networks-float32
+	$(BENCH) networks --no-inductor --filter '^network float32 .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
 	$(BENCH) $(call networks,int) --output $(RESULTS)/networks-avx2
 	$(BENCH) --output $(RESULTS)/operators-avx2
 	$(BENCH).manual

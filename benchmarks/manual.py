@@ -140,6 +140,7 @@ TABLES = {
     "engine": measures,
     "resources": measures,
     "networks-float32": networks,
+    "networks-batch-8": networks,
     "networks-avx2": networks,
     "operators-avx2": operators,
 }

@@ -223,14 +223,15 @@ std::shared_ptr<const engine::Plan> CachedProgram::resized_plan(const Context& c
   const auto step = free != steps.end() ? *free : steps.emplace_back(std::make_shared<Step>());
   lock.unlock();
   const std::shared_ptr<Step> held(step.get(), [step](Step*) { step->is_held = false; });
-  const PlanKey settings = std::exchange(step->settings, {});  // they stay empty if an exception spoils the plan
+  PlanKey settings = key_of(context);
+  const PlanKey earlier = std::exchange(step->settings, {});  // they stay empty if an exception spoils the plan
   const engine::Constants constants = entry_->program->constants(weights_);
-  if (!step->plan || settings != key_of(context) || !step->plan->resize(call, constants)) {
+  if (!step->plan || earlier != settings || !step->plan->resize(call, constants)) {
     ++plans_made;
     step->program = entry_->program;
     step->plan.emplace(context, program(), call, constants);
   }
-  step->settings = key_of(context);
+  step->settings = std::move(settings);
   return {held, &step->plan->plan()};
 }
 

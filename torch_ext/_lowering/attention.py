@@ -14,7 +14,7 @@ from torch_ext._library import ops
 from torch_ext._lowering.activations import ADD, DIV, MUL
 
 aten = torch.ops.aten
-CACHE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CACHE_DTYPES = (torch.float32, *nodes.NARROW)
 
 
 def _factor(node: Any) -> float | None:

@@ -10,7 +10,7 @@ from torch_ext._fx.facts import describe, facts
 from torch_ext._fx.nodes import require
 from torch_ext._ir import engine
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *nodes.NARROW)
 # PyTorch's own takes only bfloat16 while it is traced, so transformers has registered the same for other dtypes.
 OPERATORS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 

@@ -23,7 +23,7 @@ def _operands(node: fx.Node) -> tuple[Any, list[int]]:
     engine.require_supported(source)
     rank = len(nodes.sizes(source))
     require(rank and not nodes.among(dims), "it reduces a scalar")
-    require(nodes.dtype(source) not in (torch.bfloat16, torch.float16), "it reduces 16-bit floats")
+    require(nodes.dtype(source) not in nodes.NARROW, "it reduces 16-bit floats")
     chosen = [dims] if isinstance(dims, int) else dims or range(rank)
     return source, sorted({dim % rank for dim in chosen})
 

@@ -96,7 +96,7 @@ Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatForma
     Prepared parts;
     if (may_be_cut(problem)) {
       parts = prepare_regions<float>(
-          problem, std::make_unique<Parts>(),
+          problem, choice.plan.cost, std::make_unique<Parts>(),
           [&](const auto& part) { return choose<Float32>(context, part).plan.cost; },
           [&](const auto& part) { return prepare_whole(context, part); });
     } else if (problem.int16 && problem.shape.groups > 1) {

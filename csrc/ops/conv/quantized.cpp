@@ -52,12 +52,13 @@ Prepared chain_in(const Context& context, const std::vector<Int8Plan>& chain) {
 }  // namespace
 
 Prepared prepare_quantized_conv(const Context& context, const QuantizedConv& layer) {
-  const auto prepare = [&](const QuantizedConv& part) { return prepare_int8_plan(context, plan_of(context, part)); };
-  if (!may_have_regions(layer.shape)) return prepare(layer);
+  const Int8Plan whole = plan_of(context, layer);
+  if (!may_have_regions(layer.shape)) return prepare_int8_plan(context, whole);
   Prepared regions = prepare_regions<int8_t>(
-      layer, std::make_unique<Parts>(1, layer.output_range ? 1 : sizeof(float)),
-      [&](const QuantizedConv& part) { return plan_of(context, part).plan.cost; }, prepare);
-  return regions ? std::move(regions) : prepare(layer);
+      layer, whole.plan.cost, std::make_unique<Parts>(1, layer.output_range ? 1 : sizeof(float)),
+      [&](const QuantizedConv& part) { return plan_of(context, part).plan.cost; },
+      [&](const QuantizedConv& part) { return prepare_int8_plan(context, plan_of(context, part)); });
+  return regions ? std::move(regions) : prepare_int8_plan(context, whole);
 }
 
 Prepared prepare_conv_chain(const Context& context, const QuantizedConv& first, const QuantizedConv& second,

@@ -23,7 +23,8 @@ std::vector<ConvRegion> regions_of(const ConvShape& shape, const Filter& filter,
 
 // Null unless the regions together are clearly cheaper than the whole. The two functions take a problem.
 template <class Weight, class Problem>
-Prepared prepare_regions(const Problem& whole, std::unique_ptr<Parts> parts, auto cost_of, auto prepare) {
+Prepared prepare_regions(const Problem& whole, double whole_cost, std::unique_ptr<Parts> parts, auto cost_of,
+                         auto prepare) {
   constexpr double kRegionCost = 5'000;  // of starting one, in the time of one vector multiply
   constexpr double kRegionsShare = 0.8;  // of the whole's cost, since they take more memory
   const std::vector<ConvRegion> regions = regions_of<Weight>(whole.shape, whole.filter, whole.output);
@@ -35,7 +36,7 @@ Prepared prepare_regions(const Problem& whole, std::unique_ptr<Parts> parts, aut
   };
   double cost = 0;
   for (const ConvRegion& region : regions) cost += cost_of(problem_of(region)) + kRegionCost;
-  if (regions.empty() || cost > kRegionsShare * cost_of(whole)) return nullptr;
+  if (regions.empty() || cost > kRegionsShare * whole_cost) return nullptr;
   for (const ConvRegion& region : regions) parts->add(prepare(problem_of(region)), 0, region.first_output);
   parts->algorithm = "regions";
   return parts;

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,10 +67,10 @@ def _outline(value: Any) -> Any:
     return value if type(value) in (bool, str) else type(value)
 
 
-def _outline_of(call: dict[str, Any]) -> Any:
+def _outline_of(call: dict[str, Any], hooks_below: Sequence[Any] = ()) -> Any:
     args, kwargs = call["args"], call["kwargs"]
     given = *map(_outline, args), *kwargs, *map(_outline, kwargs.values())
-    return torch.is_grad_enabled(), *hooks.below(call["module"]), *given
+    return torch.is_grad_enabled(), *hooks_below, *given
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -159,12 +159,15 @@ class Accelerator:
         except FallbackError:
             raise
         except BaseException:  # the call itself is at fault
-            self._refused.pop(_outline_of(call), None)
+            for hooks_below in ([], hooks.below(module)):
+                self._refused.pop(_outline_of(call, hooks_below), None)
             raise
 
     def _without_a_graph(self, call: dict[str, Any]) -> tuple[Any, str]:
         """The result, or else MISSED and why."""
-        outline = _outline_of(call)
+        if cause := self._refused.get(_outline_of(call)):  # hooks would not help, and a search for them is slow
+            return MISSED, cause
+        outline = _outline_of(call, hooks.below(call["module"]))
         if cause := self._refused.get(outline) or _obstacle_in(call["module"]) or self._exhausted(call):
             return MISSED, cause
         with our_turn():

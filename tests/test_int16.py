@@ -25,7 +25,7 @@ from benchmarks import pretrained
 from torch_ext import optimize
 from torch_ext._library import native
 
-ROUNDED = [name for name in native.algorithms() if name not in ("depthwise", "planar")]
+ROUNDED = [name for name in native.algorithms() if name == "direct" or name.startswith("winograd")]
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 

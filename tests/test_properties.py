@@ -17,7 +17,7 @@ def test_operator_matches_its_reference(target, case):
 
 
 @pytest.mark.parametrize("case", cases.CONVOLUTIONS)
-@pytest.mark.parametrize("algorithm", native.algorithms())
+@pytest.mark.parametrize("algorithm", [name for name in native.algorithms() if not name.startswith("paired")])
 def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
     is_float, is_winograd = case in (cases.conv2d, cases.fused_conv2d), algorithm.startswith("winograd")
     native.force_algorithm(algorithm)

@@ -33,6 +33,10 @@ unsigned saved_registers() {
   return low;
 }
 
+constexpr unsigned kFamilyBits = 0x0ff00f00;
+constexpr unsigned kZen4Family = 0x00a00f00;
+constexpr unsigned kZen5Family = 0x00b00f00;
+
 constexpr unsigned kYmmState = 0x06;
 constexpr unsigned kZmmState = 0xe6;
 constexpr unsigned kTileState = 0x60000;
@@ -66,10 +70,13 @@ bool cpu_supports(Isa isa) {
   }
 }
 
+bool cpu_has_separate_adders() {
+  static const bool separate = cpu_supports(Isa::avx512) && (cpuid(1, 0).eax & kFamilyBits) == kZen5Family;
+  return separate;
+}
+
 bool cpu_has_wide_multipliers() {
   // No flag says so. Zen 4 is the only server core that halves them, and no Intel core with AVX-512 is of its family.
-  constexpr unsigned kFamilyBits = 0x0ff00f00;
-  constexpr unsigned kZen4Family = 0x00a00f00;
   static const bool wide = cpu_supports(Isa::avx512) && (cpuid(1, 0).eax & kFamilyBits) != kZen4Family;
   return wide;
 }
@@ -79,10 +86,12 @@ void pause_briefly() { __builtin_ia32_pause(); }
 void pause_briefly() { __asm__ volatile("isb"); }  // `yield` does nothing on most cores
 bool cpu_supports(Isa isa) { return isa <= Isa::neon || (isa == Isa::neon_dot && system_has_arm_dot_product()); }
 bool cpu_has_wide_multipliers() { return false; }
+bool cpu_has_separate_adders() { return false; }
 #else
 void pause_briefly() {}
 bool cpu_supports(Isa isa) { return isa == Isa::generic; }
 bool cpu_has_wide_multipliers() { return false; }
+bool cpu_has_separate_adders() { return false; }
 #endif
 
 int64_t share_of_l2(double share) {

@@ -13,6 +13,9 @@ bool cpu_supports(Isa isa);
 // False where a 64-byte multiply runs as two halves, and so is no faster than two narrower ones.
 bool cpu_has_wide_multipliers();
 
+// True where 64-byte additions have units of their own, which run beside the multipliers.
+bool cpu_has_separate_adders();
+
 // That many bytes of one core's second-level cache, which blocks of work are sized by.
 int64_t share_of_l2(double share);
 

@@ -17,6 +17,7 @@
 #include "engine/arena.h"
 #include "ops/conv/plan.h"
 #include "ops/conv/sparsity.h"
+#include "ops/pairing/pairing.h"
 #include "ops/settings.h"
 #include "ops/targets.h"
 
@@ -82,6 +83,7 @@ std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
 
 int64_t results_made() { return torch_ext::results_made; }
 int64_t plans_made() { return torch_ext::plans_made; }
+int64_t paired_products() { return torch_ext::paired_products; }
 int64_t sparse_products() { return torch_ext::sparse_products; }
 
 std::vector<std::string> algorithms() {

@@ -59,6 +59,7 @@ std::string latest_algorithm();
 int64_t results_made();  // by our operators, for this thread
 int64_t plans_made();    // likewise
 int64_t sparse_products();
+int64_t paired_products();
 int64_t threads_that_run();
 double run_peak_loop(bool float64, int64_t iterations);  // on every thread; returns the multiply-adds done
 

@@ -79,6 +79,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("results_made", results_made);
   module.def("plans_made", plans_made);
   module.def("sparse_products", sparse_products);
+  module.def("paired_products", paired_products);
   module.def("threads_that_run", threads_that_run);
   module.def("run_peak_loop", run_peak_loop);
 }

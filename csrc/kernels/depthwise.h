@@ -30,6 +30,7 @@ class DepthwiseTile {
   static constexpr int32_t kShift = F::kUnit == 4 && kQuadDot == QuadDot::signed_bytes ? ~0x7f7f7f7f : 0;
   static constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
   static constexpr int kInputs = (kDepthwisePixels - 1) * Stride + Taps;
+  static constexpr int64_t kPixelsAhead = int64_t{2} * kDepthwisePixels;
   static constexpr int kRim = Taps / 2;  // inputs at either end of a tile
 
  public:
@@ -58,13 +59,19 @@ class DepthwiseTile {
     const int64_t column = x * window.stride - window.padding;
     int64_t offsets[kDepthwisePixels];
     unroll<kDepthwisePixels>([&](int i) { offsets[i] = job.output_rows[row] + (x + i) * job.output_stride; });
-    const int64_t row_size = window.output * job.output_stride;
+    // This tile is done too soon for its own outputs to arrive, so it fetches those of a later one.
+    const int64_t ahead = (job.filter_rows == 1 ? kPixelsAhead : window.output) * job.output_stride;
     const Weight* weights = job.weights;
     for (int64_t next = 0; next < job.channels.size(); next += kWidth) {
       const int64_t channel = smaller(next, job.channels.size() - kWidth);
-      // The same tile of the next row: this one is done too soon for its own outputs to arrive.
       if (job.cold_output)
-        prefetch_place(*job.epilogue, {offsets, kDepthwisePixels, job.channels.begin + channel + row_size, kWidth});
+        prefetch_place(*job.epilogue, {offsets, kDepthwisePixels, job.channels.begin + channel + ahead, kWidth});
+      if (kAnyLength && job.filter_rows == 1) {  // no earlier row has brought a sequence's inputs
+        const int64_t first = column + (window.taps - 1) * window.dilation + kPixelsAhead * window.stride;
+        unroll<kDepthwisePixels * larger(1, Stride)>([&](int i) {
+          prefetch<Fetch::far>(input_rows[0], ((first + i) * job.pixel_stride + channel) * sizeof(Input));
+        });
+      }
       Pixels tile;
       tile.clear();
       int64_t r = 0;
@@ -188,6 +195,7 @@ void depthwise_by_window(const DepthwiseJob<F>& job) {
     if (has_shape(job.window, 5, 1)) return DepthwiseTile<F, 5, 1, Size>::run(job);
     if (has_shape(job.window, 5, 2)) return DepthwiseTile<F, 5, 2, Size>::run(job);
     if (has_shape(job.window, kLongestTaps, 1)) return DepthwiseTile<F, kLongestTaps, 1, Size>::run(job);
+    if (has_shape(job.window, kLongestTaps, 2)) return DepthwiseTile<F, kLongestTaps, 2, Size>::run(job);
   }
   DepthwiseTile<F, 0, 0, Size>::run(job);
 }

@@ -100,14 +100,22 @@ struct IntegerFormat {
   static constexpr bool kInteger = true;
 };
 
-// Floats that are rounded to 16 bits for one product. Each run of a row, and of a panel's columns, is led by one more
-// unit: the float that one of its integers stands for. Sums become floats again at the end of each run.
+// Floats that are rounded to 16 bits for one product. Each run of a row, and of a panel's columns, is led by its step:
+// the float that one of its integers stands for. Sums become floats again at the end of each run.
 struct Rounded {
   using KernelInput = int16_t;
   using Weight = int16_t;
   using Sum = float;
   using Epilogue = FloatEpilogue<float>;
   static constexpr int kUnit = 2;
+  static constexpr int kLeadingUnits = 2;  // of a column's run: its step, and its term in paired products, negated
+  static constexpr int kStep = -2;         // from a row's run
+
+  // For paired products.
+  static constexpr int kTerm = -4;                // likewise; an int32, negated
+  static constexpr int kFits = -6;                // an int32 of all ones, or 0 if an element is too large
+  static constexpr int kPeriod = 4;               // units, of which the first two are a pair
+  static constexpr int kLargestPaired = 1 << 14;  // so that the sum of two elements fits
 };
 
 // Floats that are rounded to bfloat16 for one product. Only matrix registers multiply them.
@@ -115,6 +123,14 @@ struct Bfloat16Pairs : FloatFormat<float> {
   using KernelInput = uint16_t;
   using Weight = uint16_t;
   static constexpr int kUnit = 2;
+};
+
+// How Float32 rows lie for kernels/paired_gemm.h: scaled, in one run, and led by two more floats.
+struct FloatPairs {
+  static constexpr int kPeriod = 6;         // elements: a pair and a single one, with either sign
+  static constexpr int kTerm = -2;          // what the row adds to every sum
+  static constexpr int kStep = -1;          // the inverse of its scale; 0 if the row takes plain products
+  static constexpr float kMostUneven = 16;  // mean square over squared mean magnitude; the error grows by its root
 };
 
 using Float32 = FloatFormat<float>;

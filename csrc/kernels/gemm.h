@@ -76,15 +76,23 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
     next.address += kSteps * next.step;
   }
   for (; k != run_end; k += F::kUnit) {
-    unroll<fetched_lines(Cols)>([&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
+    // One vector of 16 lanes is bound by its loads, and a prefetch is one more.
+    unroll<Cols == 1 && kVectorBytes == 64 ? 0 : fetched_lines(Cols)>(
+        [&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
     step(k, weights);
     weights += job.weight_stride;
     next.address += next.step;
   }
 }
 
+// How a tile multiplies. paired_gemm.h has the other way.
+struct PlainProducts {
+  static constexpr int rows(int vectors) { return tile_rows(vectors); }
+  static void add_run(auto&... operands) { accumulate_run(operands...); }
+};
+
 // Makes the tile the product of Rows rows, from `first` on, plus the job's earlier sums if it has any.
-template <class F, int Rows, int Cols>
+template <class Method, class F, int Rows, int Cols>
 inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first, Prefetch& next) {
   const typename F::KernelInput* rows[Rows];
   unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first + row]; });
@@ -93,14 +101,14 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
   if constexpr (std::is_same_v<F, Rounded>) {
     while (true) {
       const int16_t* const column_steps = weights;
-      weights += job.weight_stride;
+      weights += F::kLeadingUnits * job.weight_stride;
       Tile<Ints, Rows, Cols> whole;
       whole.clear();
-      accumulate_run(whole, job, rows, *run, weights, next);
+      Method::add_run(whole, job, rows, *run, weights, next);
       // One step after the other, since their product may leave float32's range.
       tile.each([&](Floats& sum, int row, int col) {
         sum = convert<Floats>(whole.at[row][col]) * load<Floats>(column_steps + col * kLanes<int16_t>) *
-              load<float>(rows[row] + *run - F::kUnit);
+              load<float>(rows[row] + *run + F::kStep);
       });
       if (job.add_sums || run != job.runs) add_sums(tile, job, first);
       if (++run == job.runs + job.run_count) return;
@@ -109,21 +117,21 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
   } else {
     tile.clear();
     do {
-      accumulate_run(tile, job, rows, *run, weights, next);
+      Method::add_run(tile, job, rows, *run, weights, next);
     } while (++run != job.runs + job.run_count);
     if (job.add_sums) add_sums(tile, job, first);
   }
 }
 
 // Takes `rows` through tiles of one shape.
-template <class F, int Rows, int Cols>
+template <class F, class Method, int Rows, int Cols>
 [[gnu::flatten, gnu::noinline]] void gemm_tiles(const GemmJob<F>& job, Range rows, Prefetch& upcoming) {
   Prefetch next = upcoming;
   for (int64_t first = rows.begin; first < rows.end; first += Rows) {
     if (job.cold_input) prefetch_rows(job, {first + Rows, smaller(job.rows, first + int64_t{2} * Rows)});
     if (job.cold_output) prefetch_place(*job.epilogue, {job.output_rows + first, Rows, job.channel, job.columns});
     Tile<Sums<F>, Rows, Cols> tile;
-    multiply_rows(tile, job, first, next);
+    multiply_rows<Method>(tile, job, first, next);
     if (job.epilogue == nullptr) {
       store_sums(tile, job, first);
     } else {
@@ -133,11 +141,11 @@ template <class F, int Rows, int Cols>
   upcoming = next;
 }
 
-template <class F>
+template <class F, class Method = PlainProducts>
 void gemm(const GemmJob<F>& job) {
   with_constant<kPanelVectors>(ceil_div(job.columns, kLanes<typename F::Sum>), [&](auto vectors) {
     constexpr int kCols = decltype(vectors)::value;
-    constexpr int kRows = tile_rows(kCols);
+    constexpr int kRows = Method::rows(kCols);
     // Tiles of nearly equal height: a last tile of one row would wait on every multiply.
     const int64_t tiles = ceil_div(job.rows, kRows);
     const int64_t height = job.rows / tiles;
@@ -149,8 +157,8 @@ void gemm(const GemmJob<F>& job) {
                   smaller(64 * fetched_lines(kCols), ceil_div(kCols * kVectorBytes, tiles))};
     }
     const auto run = [&](int64_t tile_height, Range rows) {
-      with_constant<kRows>(tile_height,
-                           [&](auto count) { gemm_tiles<F, decltype(count)::value, kCols>(job, rows, upcoming); });
+      with_constant<kRows>(
+          tile_height, [&](auto count) { gemm_tiles<F, Method, decltype(count)::value, kCols>(job, rows, upcoming); });
     };
     if (taller_rows > 0) run(height + 1, {0, taller_rows});
     run(height, {taller_rows, job.rows});

@@ -43,6 +43,22 @@ struct GemmJob {
   int64_t channel = 0;
   bool cold_input = false;   // it may lie in another core's cache, or in memory
   bool cold_output = false;  // likewise; only with an epilogue
+
+  int64_t upcoming_bytes = 0;  // of each upcoming weight, if they are yet to be packed and so come in any order
+  int64_t depth_before = 0;    // of each run, which earlier chunks took
+  const float* column_terms = nullptr;  // what each column adds to a sum of paired floats
+};
+
+// Copies a product's rows as FloatPairs says. Row r goes to output + r * output_stride.
+struct PairRowsJob {
+  const GemmJob<Float32>* rows = nullptr;
+  const float* shares = nullptr;  // how much each element counts in the result, around 1
+  const float* signs =
+      nullptr;  // of each element's product with the next in the row's term; whole vectors, and one more float
+  float weight_size = 1;
+  float least_density = 0;  // of a row that is paired
+  float* output = nullptr;
+  int64_t output_stride = 0;
 };
 
 // One row's accumulators in the sparse kernel: enough to hide the latency of two multiply units.

@@ -63,7 +63,20 @@ inline bool are_finite(const float* values, int64_t rows, int64_t columns, int64
   return sum * sum > kLargestShare * static_cast<float>(count) * lane_sum(squares)[0];
 }
 
-template <int Rows>
+// What paired products need to know of a row, from its vectors of int16.
+struct PairedRow {
+  Ints terms{}, raised{};
+
+  void add(Vec<int16_t> values) {
+    const auto units = bits_as<Ints>(values);
+    const auto partners = bits_as<Ints>(bits_as<Vec<uint64_t>>(values) >> 32);
+    terms = dot_pairs(terms, units, partners & (lane_indices<Ints>() % Rounded::kPeriod == 0));
+    raised |= bits_as<Ints>(values + int16_t{Rounded::kLargestPaired});
+  }
+  int32_t fits() const { return any(raised & static_cast<int32_t>(0x8000'8000)) ? 0 : -1; }
+};
+
+template <int Rows, bool Paired>
 inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
   constexpr int64_t kWidth = kLanes<float>;
   const float* rows[Rows];
@@ -89,14 +102,17 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
 
   int16_t* const output = job.output + first * job.output_stride;
   const int64_t ahead = job.input_rows[smaller(first + Rows, job.rows - 1)] - job.input_rows[first];
+  PairedRow paired[Rows];
   const auto write = [&](int64_t k, auto low, auto high) {
     const Floats balance[2] = {read(low, job.balance + k), read(high, job.balance + k + kWidth)};
     unroll<Rows>([&](int row) {
       const float* from = rows[row] + k;
       unroll<kVectorBytes / 32>([&](int line) { prefetch(from, ahead * int64_t{sizeof(float)} + line * 64); });
       const Floats scale = splat<Floats>(scales[row]);
-      store(output + row * job.output_stride + k, low_halves(scaled(read(low, from) * balance[0], scale),
-                                                             scaled(read(high, from + kWidth) * balance[1], scale)));
+      const Vec<int16_t> values = low_halves(scaled(read(low, from) * balance[0], scale),
+                                             scaled(read(high, from + kWidth) * balance[1], scale));
+      store(output + row * job.output_stride + k, values);
+      if constexpr (Paired) paired[row].add(values);
     });
   };
   int64_t k = 0;
@@ -104,6 +120,16 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
   for (; k < job.padded; k += 2 * kWidth) {
     write(k, PartialVector{bounded(job.length - k, 0, kWidth)},
           PartialVector{bounded(job.length - k - kWidth, 0, kWidth)});
+  }
+
+  if constexpr (Paired) {
+    Ints terms[Rows];
+    unroll<Rows>([&](int row) { terms[row] = paired[row].terms; });
+    const Ints negated = -lane_sums(terms);
+    unroll<Rows>([&](int row) {
+      store<int32_t>(output + row * job.output_stride + Rounded::kTerm, negated[row]);
+      store<int32_t>(output + row * job.output_stride + Rounded::kFits, paired[row].fits());
+    });
   }
 
   bool ordinary = true;
@@ -118,24 +144,33 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
       ordinary = false;
     }
   }
-  unroll<Rows>([&](int row) { store<float>(output + row * job.output_stride - Rounded::kUnit, steps[row]); });
+  unroll<Rows>([&](int row) { store<float>(output + row * job.output_stride + Rounded::kStep, steps[row]); });
   return ordinary;
 }
 
-// False if any row's step is NaN.
-[[gnu::flatten]] inline bool round_rows(const RoundRowsJob& shared) {
+template <bool Paired>
+[[gnu::flatten, gnu::noinline]] bool round_all_rows(const RoundRowsJob& shared) {
   constexpr int kRows = smaller(8, kLanes<float>);  // share the sums across lanes, the root and the division
   const RoundRowsJob job = shared;
   bool ordinary = true;
   int64_t first = 0;
-  for (; first + kRows <= job.rows; first += kRows) ordinary &= round_some_rows<kRows>(job, first);
-  for (; first + 2 <= job.rows; first += 2) ordinary &= round_some_rows<2>(job, first);
-  return (first == job.rows || round_some_rows<1>(job, first)) && ordinary;
+  for (; first + kRows <= job.rows; first += kRows) ordinary &= round_some_rows<kRows, Paired>(job, first);
+  for (; first + 2 <= job.rows; first += 2) ordinary &= round_some_rows<2, Paired>(job, first);
+  return (first == job.rows || round_some_rows<1, Paired>(job, first)) && ordinary;
+}
+
+// False if any row's step is NaN.
+inline bool round_rows(const RoundRowsJob& job) {
+  if constexpr (kLanes<float> == 16) {
+    if (job.paired) return round_all_rows<true>(job);
+  }
+  return round_all_rows<false>(job);
 }
 
 [[gnu::flatten]] inline void round_columns(const RoundColumnsJob& shared) {
   const RoundColumnsJob job = shared;
   const auto [weights, depth, width] = job.panel;
+  const float largest = job.paired ? Rounded::kLargestPaired - 1 : kRowNorm;
   for (int64_t c = 0; c < width; c += kLanes<float>) {
     const auto weight = [&](int64_t k) {
       return k < job.panel.depth ? load<Floats>(job.panel.weights + k * job.panel.width + c) * job.balance[k]
@@ -152,12 +187,18 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
     const Floats norm = ((total >= kLeastSquares) & (total <= kMostSquares))
                             ? root_from_above(total)
                             : peak * root_from_above(splat<Floats>(static_cast<float>(depth)));
-    const Floats step = max(max(norm * (1 / kColumnNorm), peak * (1 / kRowNorm)), splat<Floats>(__FLT_MIN__));
+    const Floats step = max(max(norm * (1 / kColumnNorm), peak * (1 / largest)), splat<Floats>(__FLT_MIN__));
     const Floats scale = 1.0F / step;
     int16_t* output = job.output + c * Rounded::kUnit;
     store(output, step);
-    for (int64_t k = 0; k < job.padded; k += 2)
-      store(output + (k + 2) * width, (scaled(weight(k), scale) & 0xffff) | (scaled(weight(k + 1), scale) << 16));
+    Ints term{}, before{};
+    for (int64_t k = 0; k < job.padded; k += 2) {
+      const Ints unit = (scaled(weight(k), scale) & 0xffff) | (scaled(weight(k + 1), scale) << 16);
+      store(output + (k + Rounded::kLeadingUnits * Rounded::kUnit) * width, unit);
+      if (job.paired && k / 2 % Rounded::kPeriod == 1) term = dot_pairs(term, before, unit);
+      before = unit;
+    }
+    store(output + Rounded::kUnit * width, -term);
   }
 }
 

@@ -255,6 +255,7 @@ struct RoundRowsJob {
   int16_t* output = nullptr;
   int64_t output_stride = 0;
   bool are_probabilities = false;  // of a softmax: tiny ones count as zero, and equal ones are no offset
+  bool paired = false;             // it writes what paired products need too
 };
 
 // A panel of float weights: `depth` rows of `width`, which is whole vectors.
@@ -264,12 +265,13 @@ struct FloatPanel {
   int64_t width = 0;
 };
 
-// Writes a panel, times `balance` for each row, as a run of `padded` Rounded weights, after their steps.
+// Writes a panel, times `balance` for each row, as a run of `padded` Rounded weights.
 struct RoundColumnsJob {
   FloatPanel panel;
   int64_t padded = 0;
   const float* balance = nullptr;
   int16_t* output = nullptr;
+  bool paired = false;  // they suit paired products too
 };
 
 }  // namespace torch_ext

@@ -11,6 +11,8 @@
 #include "kernels/narrow_products.h"
 #include "kernels/norm.h"
 #include "kernels/outliers.h"
+#include "kernels/pair_rows.h"
+#include "kernels/paired_gemm.h"
 #include "kernels/peak.h"
 #include "kernels/planar.h"
 #include "kernels/resize.h"
@@ -59,6 +61,15 @@ constexpr FloatKernels<T> float_kernels() {
           peak_loop<T>};
 }
 
+template <class Float>
+constexpr PairedKernels paired_kernels() {
+  if constexpr (kLanes<Float> == 16) {
+    return {pair_rows, gemm<FloatFormat<Float>, PairedProducts>};
+  } else {
+    return {};
+  }
+}
+
 // A template, so that a VNNI target, which borrows these from its base, compiles none of them.
 template <class Float = float, class Double = double, class Byte = uint8_t>
 constexpr CommonKernels common_kernels() {
@@ -68,6 +79,7 @@ constexpr CommonKernels common_kernels() {
       {normalize_rows, channel_moments, centre_channels, softmax_rows,      softmax_columns,  weigh_scores, elementwise,
        activate_rows,  widen_rows,      matvec_by_dots,  matvec_by_columns, rotate_and_round, scale_sums,   stretch_row,
        blend_rows,     recurrent_cell,  round_rows,      round_columns,     weigh_rows,       are_finite},
+      paired_kernels<Float>(),
       pool_kernels<std::make_signed_t<Byte>>(),
       pool_kernels<Byte>(),
       kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
@@ -80,14 +92,17 @@ constexpr CommonKernels common_kernels() {
       transpose_matrix<Double>};
 }
 
-template <class Packed = ByteQuads>
+template <class Packed = ByteQuads, class Float = Rounded>
 constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
                          {},
                          gemm<Rounded>,
+                         nullptr,
                          int8_matvec,
                          kQuadDot == QuadDot::signed_bytes};
   if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
+  if constexpr (kQuadDot != QuadDot::none && kLanes<float> == 16)
+    kernels.paired_rounded_gemm = gemm<Float, PairedProducts>;
   return kernels;
 }
 

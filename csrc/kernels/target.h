@@ -91,11 +91,18 @@ struct RowKernels {
   bool (*are_finite)(const float* values, int64_t rows, int64_t columns, int64_t stride) = nullptr;
 };
 
+// Null with narrower vectors, where they have not been measured to gain.
+struct PairedKernels {
+  void (*pair_rows)(const PairRowsJob&) = nullptr;
+  void (*gemm)(const GemmJob<Float32>&) = nullptr;
+};
+
 // Everything that VNNI does not change.
 struct CommonKernels {
   FloatKernels<float> float32;
   FloatKernels<double> float64;
   RowKernels rows;
+  PairedKernels paired;
   PoolKernels<int8_t> pool_int8;
   PoolKernels<uint8_t> pool_uint8;
   void (*sparse_gemm)(const SparseGemmJob&) = nullptr;  // null where vectors are too short to gain
@@ -112,6 +119,7 @@ struct IntegerKernels {
   ProductKernels<Int16Pairs> pairs;
   ProductKernels<ByteQuads> quads;  // empty without a dot product of bytes
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
+  void (*paired_rounded_gemm)(const GemmJob<Rounded>&) = nullptr;  // null where floats have none, or without VNNI
   void (*int8_matvec)(const Int8MatvecJob&) = nullptr;
   bool signed_quads = false;
 };

@@ -20,6 +20,14 @@ struct Context {
   // A few rows are never rounded to it, so strict mode, which ignores the batch, does without.
   bool multiplies_bfloat16() const { return target->matrix != nullptr && !strict; }
 
+  // The emulated target does, so that any CPU tests them.
+  bool pairs_products() const {
+    return target->common->paired.gemm != nullptr && (target->isa == Isa::generic || cpu_has_separate_adders());
+  }
+
+  // That choice changes bits and depends on the batch, which strict mode ignores.
+  bool pairs_floats() const { return pairs_products() && !strict; }
+
   const RowKernels& rows() const { return target->common->rows; }
 
   template <class T>

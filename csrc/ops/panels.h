@@ -37,25 +37,34 @@ inline constexpr int64_t kChunkDepth = 256;
 
 // Runs a job of any depth in chunks. job.sums must have room for partial sums.
 template <class F, class Kernel>
-void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel) {
+void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel, bool paired = false) {
+  constexpr bool kRounded = std::is_same_v<F, Rounded>;            // its runs are never cut
+  const int64_t longest = paired ? kChunkDepth / 2 : kChunkDepth;  // pairs need their weights in L1
   const int64_t run_depth = job.run_length / F::kUnit;
-  if (job.run_count * run_depth <= kChunkDepth) return kernel(job);
+  if (job.run_count * run_depth <= longest) return kernel(job);
 
-  const int64_t run_groups = ceil_div(job.run_count, larger(1, kChunkDepth / run_depth));
-  const int64_t run_parts = ceil_div(run_depth, kChunkDepth);
+  const int64_t run_groups = ceil_div(job.run_count, larger(1, longest / run_depth));
+  const int64_t run_parts = kRounded ? 1 : ceil_div(run_depth, longest);
   GemmJob<F> chunk = job;
   for (int64_t group = 0; group < run_groups; ++group) {
     const Range runs = even_part(job.run_count, run_groups, group);
     for (int64_t part = 0; part < run_parts; ++part) {
-      const Range depth = even_part(run_depth, run_parts, part);
+      Range depth = even_part(run_depth, run_parts, part);
+      if (paired)
+        depth = {round_up(depth.begin, FloatPairs::kPeriod),
+                 smaller(run_depth, round_up(depth.end, FloatPairs::kPeriod))};
       const bool last = group + 1 == run_groups && part + 1 == run_parts;
-      const int64_t units = depth.size() + (std::is_same_v<F, Rounded> ? 1 : 0);  // its runs are never cut
+      const int64_t units = depth.size() + (kRounded ? Rounded::kLeadingUnits : 0);
       const auto* next = last ? nullptr : chunk.weights + runs.size() * units * job.weight_stride;
       chunk.input = job.input + depth.begin * F::kUnit;
+      chunk.depth_before = depth.begin;
       chunk.runs = job.runs + runs.begin;
       chunk.run_count = runs.size();
       chunk.run_length = depth.size() * F::kUnit;
       chunk.upcoming = last ? job.upcoming : next;
+      if (job.upcoming_bytes != 0)  // each chunk fetches its share of them
+        chunk.upcoming =
+            static_cast<const std::byte*>(job.upcoming) + (chunk.weights - job.weights) * job.upcoming_bytes;
       chunk.epilogue = last ? job.epilogue : nullptr;
       chunk.cold_output = last && job.cold_output;
       kernel(chunk);

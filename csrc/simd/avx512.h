@@ -74,6 +74,11 @@ inline VecOf<double, 2> fma(VecOf<double, 2> a, VecOf<double, 2> b, VecOf<double
   return _mm_fmadd_pd(a, b, c);
 }
 
+inline Floats add_in_order(Floats sum, Floats a, Floats b) {
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
@@ -92,6 +97,10 @@ inline LaneBytes narrow(Ints value) { return bits_as<LaneBytes>(_mm512_cvtepi32_
 #ifdef __AVX512VNNI__
 inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+inline Ints add_in_order(Ints sum, Ints a, Ints b) {
+  __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 inline Ints dot_quads(Ints sum, Ints a, Ints b) {

@@ -23,6 +23,17 @@ inline V add_product(V sum, V a, V b) {
   return fma(a, b, sum);
 }
 
+// The same, or for pairs of int16, where the compiler must keep the order, because any other needs more registers than
+// there are.
+template <class V>
+inline V add_in_order(V sum, V a, V b) {
+  if constexpr (std::is_same_v<V, Ints>) {
+    return dot_pairs(sum, a, b);
+  } else {
+    return fma(a, b, sum);
+  }
+}
+
 // Products with what load_unit gave. An ISA that multiplies by an element overloads these.
 template <class V>
 inline V add_unit(V sum, V unit, V weights) {

@@ -42,10 +42,7 @@ class LinearOperator final : public Weighted {
         terms->epilogue};
     SplitSums split = prepare_split_sums(planner.context(), problem);
     if (!split.parts) {
-      const bool rounds = bfloat16 && suits_bfloat16_gemm(planner.context(), problem);
-      if (rounds) stage.inputs = {rounded_rows(planner, problem, from)};
-      stage.layer = rounds ? prepare_bfloat16_gemm(planner.context(), problem)
-                           : prepare_unpacked_linear(planner.context(), problem);
+      stage.layer = unpacked_layer(planner, problem, from, stage.inputs);
       stage.layer->keep_alive(terms);
       return planner.add(std::move(stage));
     }
@@ -62,6 +59,28 @@ class LinearOperator final : public Weighted {
 
  private:
   static int64_t rows_of(const Tensor& tensor) { return product_of(tensor.sizes, 0, tensor.rank() - 1); }
+
+  // It may add a stage that prepares the rows, and change the inputs to match.
+  Prepared unpacked_layer(Planner& planner, const Linear& problem, const Tensor& from,
+                          std::vector<Address>& inputs) const {
+    const Context& context = planner.context();
+    if (bfloat16 && suits_bfloat16_gemm(context, problem)) {
+      inputs = {rounded_rows(planner, problem, from)};
+      return prepare_bfloat16_gemm(context, problem);
+    }
+    if (!suits_paired_linear(context, problem)) return prepare_unpacked_linear(context, problem);
+    const std::shared_ptr<PackedWeights> kept = planner.packings(weight, "");
+    PairedLinear paired = prepare_paired_linear(context, problem, *kept);
+    if (!paired.product) return prepare_unpacked_linear(context, problem);
+    paired.product->keep_alive(kept);
+    inputs.push_back(planner.temporary(Dtype::float32, {paired.floats}, {0}).address);
+    planner.add_helper({.layer = std::move(paired.pairing),
+                        .inputs = {from.address},
+                        .output = inputs.back(),
+                        .from = from.sizes,
+                        .bytes = 2 * static_cast<double>(from.bytes())});
+    return std::move(paired.product);
+  }
 
   // The layers that read one value share them.
   Address rounded_rows(Planner& planner, const Linear& problem, const Tensor& from) const {

@@ -4,11 +4,14 @@
 #include <optional>
 
 #include "ops/conv/output_block.h"
+#include "ops/conv/padded_taps.h"
 #include "ops/conv/panel_weights.h"
 #include "ops/conv/patch.h"
 #include "ops/conv/plan.h"
 #include "ops/conv/rounded_filter.h"
 #include "ops/conv/sparsity.h"
+#include "ops/linear/linear.h"
+#include "ops/pairing/pairing.h"
 
 namespace torch_ext {
 
@@ -56,10 +59,12 @@ class Direct {
       if (problem.int16)
         rounded_.emplace(context, problem, key(), panels_, shape_.taps() / run_taps_, run_taps_ * shape_.in_channels,
                          Pack{*this});
+      if (problem.paired) prepare_pairs();
     }
   }
 
   const FilterPanels& panels() const { return panels_; }
+  bool is_paired() const { return paired_.has_value(); }
   int64_t most_sparse_panels() const { return kSparseVectors / kernels_.panel_vectors; }
 
   // In vector multiplies.
@@ -82,9 +87,11 @@ class Direct {
   BlockRequest block_request() const {
     constexpr double kPatchShare = 3.0 / 16;  // of L2, for a box's input, beside a chunk of weights
     constexpr int64_t kFewestPixels = 64;     // in a box; with fewer, weights cannot arrive from L3 in time
+    constexpr int64_t kFewestPaired = 120;    // likewise
     constexpr int64_t kMostPixels = 256;      // keeps the tables of rows in L1
-    const int64_t pixel_bytes = rounded_
-                                    ? depth_ * int64_t{sizeof(int16_t)}
+    const int64_t pixel_bytes = rounded_ ? depth_ * int64_t{sizeof(int16_t)}
+                                : paired_
+                                    ? depth_ * int64_t{sizeof(float)}
                                     : shape_.in_channels * int64_t{sizeof(KernelInput)} * shape_.pixels_per_output();
     // A box costs as much to set up as a few dozen of the thinnest pixels do to compute.
     constexpr int64_t kThinPixel = 1024;  // multiply-adds
@@ -95,7 +102,9 @@ class Direct {
             // Weights that outweigh a small image are better read once than the image is kept in L2.
             .size = heavy && volume(outputs) <= kMostPixels
                         ? kMostPixels
-                        : bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, most_pixels),
+                        : bounded(share_of_l2(kPatchShare) / pixel_bytes,
+                                  paired_ || (rounded_ && context_.pairs_products()) ? kFewestPaired : kFewestPixels,
+                                  most_pixels),
             .rows = smaller(shape_.axes[kHeight].taps, 4),
             .columns = panels_.count(),
             .heavy_weights = heavy};
@@ -156,12 +165,26 @@ class Direct {
                           .cold_input = !patch && !input_in_cache && prefetches()};
     if constexpr (std::is_same_v<F, Float32>) {
       if (rounded_) return multiply_rounded(rows, output_rows, extents, slice, weights, to);
+      if (paired_) {
+        const Scratch<float> memory(pixels * paired_->row_stride());
+        paired_->pair(context_, rows, memory.data(), weights.known_finite() ? kLeastPairedDensity : 0);
+        const PairedRows paired(context_, *paired_, memory.data(), pixels);
+        return multiply(rows, output_rows, box, slice, weights, to, &paired);
+      }
     }
-    multiply(rows, output_rows, extents, slice, weights, to);
+    multiply(rows, output_rows, box, slice, weights, to);
   }
 
  private:
   PackingKey key() const { return {&kernels_.gemm, shape_.groups, run_taps_}; }
+
+  void prepare_pairs() {
+    const Filter& filter = problem_.filter;
+    paired_.emplace(context_, Panels(kernels_, shape_.out_channels), depth_, *filter.kept,
+                    PackingKey{.part = filter.part, .region = filter.region},
+                    [&](int64_t panel, float* to) { Pack{*this}(panels_.columns(panel), to); });
+    if (!paired_->suit_pairs()) paired_.reset();
+  }
 
   // Beside a short sum on narrow vectors, the instructions that fetch rows cost more than they save: 15% on Zen 3.
   bool prefetches() const {
@@ -184,9 +207,11 @@ class Direct {
   }
 
   // Takes the rows through each panel of the slice, or through several at once where that skips their zeros.
-  void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
-                const Weights& weights, const Destination<F>& to) const {
-    const int64_t sparse_vectors = fewest_sparse_vectors(context_, rows, panels_.vectors(slice), weights);
+  void multiply(const GemmJob<F>& rows, int64_t* output_rows, const Box& box, Range slice, const Weights& weights,
+                const Destination<F>& to, const PairedRows* paired = nullptr) const {
+    const Extents extents = extents_of(box);
+    const int64_t sparse_vectors =
+        fewest_sparse_vectors(context_, plain_rows(rows, paired), panels_.vectors(slice), weights);
     const int64_t most_panels = sparse_vectors <= kSparseVectors ? most_sparse_panels() : 1;
     const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());
     const Scratch<Weight> fresh_weights(weights.scratch_size());
@@ -203,22 +228,46 @@ class Direct {
       job.weights = weights.get(taken.begin, fresh_weights);
       job.upcoming = weights.after(taken.end - 1, slice);
       job.cold_input &= taken.begin == slice.begin;
-      if (!sparse) {
+      if constexpr (std::is_same_v<F, Float32>) {
+        for (int64_t panel = taken.begin; paired != nullptr && panel < taken.end; ++panel) {
+          GemmJob<F> one = job_for(job, {panel, panel + 1}, output, to, sums.data());
+          one.weights += (panel - taken.begin) * job.weight_stride * depth_;
+          one.upcoming = weights.after(panel, slice);
+          paired->multiply(one);
+        }
+        job = plain_rows(job, paired);
+        if (sparse) {
+          multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
+        } else if (skips_padding_ && paired == nullptr) {
+          multiply_inside(context_, job, shape_.axes[kHeight], box[kHeight], extents[kWidth]);
+        } else if (job.rows > 0) {
+          multiply_panel(context_, job);
+        }
+      } else {
         multiply_panel(context_, job);
-      } else if constexpr (std::is_same_v<F, Float32>) {
-        multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }
       output.flush(context_);
     }
   }
 
+  static GemmJob<F> plain_rows(const GemmJob<F>& job, const PairedRows* paired) {
+    if constexpr (std::is_same_v<F, Float32>) {
+      if (paired != nullptr) return paired->plain().of(job);
+    }
+    return job;
+  }
+
   // Each window is rounded on its own, so no other pixel, let alone image, affects its bits.
   void multiply_rounded(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
                         const Weights& weights, const Destination<F>& to) const {
-    const RoundedRows rounded(context_, rounded_->sections(), rows.rows, rows.run_count);
+    const RoundedRows rounded(context_, rounded_->sections(), panels_.outputs(slice).size(), rows.rows, rows.run_count);
     bool ordinary = true;
     for (int64_t run = 0; run < rows.run_count; ++run)
       ordinary &= rounded.fill({0, rows.rows}, run, rows.input + rows.runs[run], rows.input_rows, rounded_->balance());
+    RowSubset spoiled(ordinary ? 0 : rows.rows);
+    for (int64_t row = 0; !ordinary && row < rows.rows; ++row) {
+      if (rounded.is_spoiled(row)) spoiled.add(row);
+    }
     const Scratch<float> sums(rows.rows * panels_.widest());
     for (int64_t panel = slice.begin; panel < slice.end; ++panel) {
       const OutputBlock<F> output(to.epilogue, to.layout, to.first, extents, panels_.columns(panel).channels);
@@ -226,25 +275,28 @@ class Direct {
         list_offsets(extents, output.strides(), output.origin(), output_rows);
       GemmJob<F> job = job_for(rows, {panel, panel + 1}, output, to, sums.data());
       job.upcoming = rounded_->panel(panel_after(panel, slice));
-      multiply_in_chunks(rounded.job(job, rounded_->panel(panel)), context_.target->integer->rounded_gemm);
-      if (!ordinary) multiply_spoiled(job, rounded, weights, panel);
+      if (spoiled.count() < rows.rows) rounded.multiply(rounded.job(job, rounded_->panel(panel)));
+      if (!ordinary) multiply_spoiled(spoiled.of(job), weights, panel);
       output.flush(context_);
     }
   }
 
-  void multiply_spoiled(GemmJob<F> job, const RoundedRows& rounded, const Weights& weights, int64_t panel) const {
-    const Scratch<int64_t> inputs(job.rows);
-    const Scratch<int64_t> outputs(job.rows);
-    int64_t count = 0;
-    for (int64_t row = 0; row < job.rows; ++row) {
-      inputs[count] = job.input_rows[row];
-      outputs[count] = job.output_rows[row];
-      count += rounded.is_spoiled(row) ? 1 : 0;
+  // A classifier's pooled features may be spoiled in every call, and packing would take most of its time.
+  void multiply_spoiled(GemmJob<F> job, const Weights& weights, int64_t panel) const {
+    const Filter& filter = problem_.filter;
+    const bool is_few = volume(shape_.outputs()) <= kMostMatvecRows && !context_.strict;
+    if (is_few && shape_.taps() == 1 && filter.layout.channel_stride == 1 && filter.pieces.empty()) {
+      const int64_t stride = filter.layout.strides[kBatch];
+      const FloatMatrix matrix{filter.data, filter.narrow == Dtype::other ? Dtype::float32 : filter.narrow, 1, stride};
+      for (int64_t row = 0; row < job.rows; ++row) {
+        context_.rows().matvec_by_dots({job.input + job.input_rows[row] + job.runs[0], 0, 1,
+                                        matrix.from(0, job.channel).data, float_type(matrix.dtype), stride, depth_,
+                                        job.columns, job.sums + row * job.sums_stride, job.sums_stride});
+      }
+      return kernels_.finish({job.sums, job.sums_stride, job.rows, job.columns, job.output_rows, 0, job.channel},
+                             *job.epilogue);
     }
     const Scratch<Weight> fresh_weights(weights.scratch_size());
-    job.input_rows = inputs.data();
-    job.output_rows = outputs.data();
-    job.rows = count;
     job.weights = weights.get(panel, fresh_weights);
     multiply_in_chunks(job, kernels_.gemm);
   }
@@ -256,7 +308,9 @@ class Direct {
   const FilterPanels panels_;
   const int64_t run_taps_;
   const int64_t depth_;
+  const bool skips_padding_ = problem_.input.border == Border::constant && share_inside(shape_) < 1;
   std::optional<RoundedFilter> rounded_;
+  std::optional<PairedColumns> paired_;
 };
 
 }  // namespace torch_ext

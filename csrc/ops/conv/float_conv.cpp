@@ -52,12 +52,15 @@ Prepared prepare_whole(const Context& context, const ConvProblem<Float32>& probl
 // Rounding works on whole rows of inputs, so in int16 each group is a layer of its own. Null unless that is cheaper.
 Prepared prepare_rounded_groups(const Context& context, const ConvProblem<Float32>& whole, double whole_cost) {
   constexpr int64_t kNarrowestGroup = 24;  // wider than a vector, so that no depthwise layer comes here
+  constexpr double kGroupCost = 12'000;    // of starting one, whose weights nothing has fetched
   const ConvShape& shape = whole.shape;
   if (shape.group_inputs() < kNarrowestGroup || whole.filter.part != 0) return nullptr;
   ConvProblem<Float32> group = whole;
   group.shape = {shape.axes, shape.group_inputs(), shape.group_outputs()};
   const Plan plan = choose<Float32>(context, group).plan;
-  if (!plan.int16 || plan.cost * static_cast<double>(shape.groups) > whole_cost) return nullptr;
+  const bool is_forced = plan.cost < 0;
+  const bool is_cheaper = (plan.cost + kGroupCost) * static_cast<double>(shape.groups) <= whole_cost;
+  if (!plan.int16 || !(is_cheaper || is_forced)) return nullptr;
   auto parts = std::make_unique<Parts>();
   for (int64_t index = 0; index < shape.groups; ++index) {
     group.filter.region = -shape.groups;  // the same weight may serve a layer with other groups
@@ -79,6 +82,7 @@ std::optional<Targeted<Float32>> if_planned(const Context& context, const ConvPr
     return std::nullopt;
   Targeted<Float32> planned{choice.context, problem};
   planned.problem.int16 = choice.plan.int16;
+  planned.problem.paired = choice.plan.paired;
   return planned;
 }
 
@@ -114,6 +118,7 @@ Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& 
   const auto expand = depthwise ? if_planned(context, first, Algorithm::direct) : std::nullopt;
   const auto project = expand && third != nullptr ? if_pointwise(context, *third) : std::nullopt;
   if (!expand || (third != nullptr && !project)) return nullptr;
+  if (expand->problem.paired && !depthwise->context.pairs_floats()) return nullptr;  // the two share a target
   return prepare_bottleneck(*expand, *depthwise, project ? &*project : nullptr);
 }
 

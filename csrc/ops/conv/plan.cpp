@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/conv/padded_taps.h"
+#include "ops/pairing/pairing.h"
 #include "ops/rounding/rounding.h"
 
 namespace torch_ext {
@@ -18,6 +20,7 @@ constexpr double kTransformCost = 5;         // for each point of a Winograd til
 constexpr double kStreamCost = 10;           // a weight from beyond L2; twice that beside wide multipliers
 constexpr double kSpilledTransformCost = 9;  // of a float point, where a target has only 16 registers
 constexpr double kTileStagingCost = 14;      // there, of staging a pixel and of searching it for outliers
+constexpr double kWideStagingCost = 5;       // the same with 32
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
 constexpr double kTileStartCost = 3;      // for each accumulator
@@ -27,6 +30,8 @@ constexpr double kSectionCost = 6;      // of finding the step of a rounded sect
 constexpr double kUnroundCost = 3;      // for each accumulator and section
 constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
 constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
+
+constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, which pairs cannot hide
 
 constexpr double kMatrixCost = 80;        // of multiplying two matrix registers, with their loads
 constexpr double kMatrixStartCost = 300;  // for each register of sums
@@ -80,12 +85,21 @@ double product_cost(const PlanRequest& request, const Work& work, double rows, d
   return std::max(multiplies, fetch) + std::min(multiplies, fetch) / 4 + packing;
 }
 
-double direct_cost(const PlanRequest& request, const Work& work) {
+// `share` scales the time of its multiplies.
+double direct_cost(const PlanRequest& request, const Work& work, double share = 1) {
   const auto run_taps = static_cast<double>(taps_per_run(request.shape));
   const double run = run_taps * work.inputs;
-  return product_cost(request, work, work.pixels, work.groups * work.taps * work.units * work.vectors) +
+  return product_cost(request, work, work.pixels * share, work.groups * work.taps * work.units * work.vectors) +
          work.pixels * work.taps / run_taps * (work.rounding(run) + work.unrounding(run)) +
          work.pixels * work.groups * (work.finish + work.vectors * kTileStartCost);
+}
+
+double paired_cost(const PlanRequest& request, const Work& work) {
+  const auto run_taps = static_cast<double>(taps_per_run(request.shape));
+  const double vectors = work.taps / run_taps * std::ceil(run_taps * work.inputs / work.lanes);
+  const double repeats = work.outputs * work.taps > work.pixels ? 2 : 1;  // threads then share the rows
+  return direct_cost(request, work, kPairedProductCost + kPairedStartRows / work.pixels) +
+         work.pixels * (repeats * pairing_cost(vectors) + work.vectors * kUnroundCost);
 }
 
 // A matrix register is 16 pixels by 32 inputs, however few of those there are.
@@ -163,7 +177,10 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const double transform = spills ? kSpilledTransformCost : kTransformCost;
   // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
-  const double staging = !spills ? 0 : kTileStagingCost * (phases == 1 ? 1 : request.weights_kept ? 2 : 4);
+  const double staging = !spills ? (request.unit == 1 ? kWideStagingCost : 0)
+                                 : kTileStagingCost * (phases == 1            ? 1
+                                                       : request.weights_kept ? 2
+                                                                              : 4);
   return product_cost(request, work, tiles, weights) + refetch +
          calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +
          points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +
@@ -181,7 +198,8 @@ Plan plan_convolution(const PlanRequest& request) {
     if (plan.cost < best.cost) best = plan;
   };
   const auto consider_products = [&](const Work& work) {
-    consider({Algorithm::direct, 0, direct_cost(request, work), work.int16});
+    const double share = request.unit == 1 && !work.int16 ? share_inside(request.shape) : 1;
+    consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
     for (int tile = 0; tile < kWinogradTileCount; ++tile) {
       if ((request.winograd_tiles >> tile & 1) != 0)
         consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
@@ -192,6 +210,8 @@ Plan plan_convolution(const PlanRequest& request) {
   consider({Algorithm::depthwise, 0, depthwise_cost(request, work)});
   consider({Algorithm::planar, 0, planar_cost(request, work)});
   if (request.bfloat16) consider({Algorithm::direct, 0, bfloat16_cost(request, work), false, true});
+  if (request.paired && request.shape.groups == 1 && request.shape.in_channels > 0 && request.shape.out_channels > 0)
+    consider({.cost = paired_cost(request, work), .paired = true});
   if (request.pair_cost > 0 && request.shape.groups == 1 && request.shape.in_channels > 0)
     consider_products({request, true});
   return best;
@@ -199,6 +219,7 @@ Plan plan_convolution(const PlanRequest& request) {
 
 const char* algorithm_name(const Plan& plan) {
   static constexpr const char* kNames[] = {"direct", "depthwise", "planar"};
+  if (plan.paired) return "paired direct";
   if (plan.bfloat16) return "bfloat16 direct";
   return plan.algorithm == Algorithm::winograd ? kWinogradTiles[plan.tile].name
                                                : kNames[static_cast<int>(plan.algorithm)];
@@ -210,6 +231,7 @@ std::vector<const char*> algorithm_names() {
     names.push_back(algorithm_name({algorithm}));
   }
   for (int tile = 0; tile < kWinogradTileCount; ++tile) names.push_back(algorithm_name({Algorithm::winograd, tile}));
+  names.push_back(algorithm_name({.paired = true}));
   return names;
 }
 

@@ -19,6 +19,7 @@ struct Plan {
   double cost = 0;  // estimated, in the time of one vector multiply
   bool int16 = false;
   bool bfloat16 = false;
+  bool paired = false;
 };
 
 struct PlanRequest {
@@ -32,6 +33,7 @@ struct PlanRequest {
   const char* forced = nullptr;
   double pair_cost = 0;   // as in Target, if floats may be rounded to int16
   bool bfloat16 = false;  // floats may be rounded to it
+  bool paired = false;    // or be multiplied in pairs
 };
 
 // Adjacent taps of a row are one run of memory, which matters where channels are few.

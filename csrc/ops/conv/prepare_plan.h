@@ -19,7 +19,8 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .weights_kept = problem.filter.kept != nullptr,
           .forced = context.forced_algorithm,
           .pair_cost = problem.int16 ? context.target->pair_cost : 0,
-          .bfloat16 = problem.bfloat16 && context.multiplies_bfloat16()};
+          .bfloat16 = problem.bfloat16 && context.multiplies_bfloat16(),
+          .paired = std::is_same_v<F, Float32> && problem.filter.kept != nullptr && context.pairs_floats()};
 }
 
 // With no input channels every sum is zero, and only the epilogue is left.
@@ -50,6 +51,7 @@ class EmptySums final : public ConvLayer<F> {
 template <class F>
 Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan& plan) {
   problem.int16 = plan.int16;
+  problem.paired = plan.paired;
   Prepared layer;
   if (problem.shape.in_channels == 0) {
     layer = std::make_unique<EmptySums<F>>(context, problem);

@@ -57,6 +57,7 @@ struct Convolution {
   Layout output;
   bool int16 = false;     // the products of float32 may be rounded to it; once the layer is planned, they are
   bool bfloat16 = false;  // or to this, where the CPU has matrix registers
+  bool paired = false;    // the plan has chosen paired products
 };
 
 template <class F>

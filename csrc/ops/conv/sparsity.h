@@ -26,6 +26,9 @@ inline constexpr int64_t kShortestSparseRun = 32;   // elements; each run of a r
 inline constexpr int64_t kFewestSparseVectors = 4;  // with fewer, finding the zeros costs more than it saves
 inline constexpr int64_t kFewestSparseRows = 16;    // with fewer, either kernel waits for nearly all the weights
 
+// Above this share of nonzeros, paired products are faster than skipping.
+inline constexpr float kLeastPairedDensity = 0.5F;
+
 // The share of a product's input that is not zero, from pieces of rows that are spread over all of it.
 inline double sampled_density(const GemmJob<Float32>& job) {
   constexpr int64_t kPieces = 12;

@@ -113,7 +113,8 @@ class WinogradConv final : public ConvLayer<F> {
       const int64_t group = panels_.group(panel) - panels_.group(block.slice.begin);
       if (point == 0) aim(job, panel, weights_->get(panel, fresh_weights));
       job.input = &transformed[point * stride + group * shape_.group_inputs()];
-      multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice), products_.gemm);
+      multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice),
+               [&](const auto& ready) { multiply_in_chunks(ready, products_.gemm); });
     });
   }
 
@@ -121,7 +122,7 @@ class WinogradConv final : public ConvLayer<F> {
   void compute_rounded(const Block& block, const Input& input, const Epilogue& epilogue, bool* uneven) const {
     const Sections& sections = rounded_->sections();
     const int64_t points = tiling_.tile.points();
-    const RoundedRows rows(context_, sections, volume(block.grid) * points);
+    const RoundedRows rows(context_, sections, panels_.outputs(block.slice).size(), volume(block.grid) * points);
     with_patch(block, input, uneven, [&](const Patch<KernelInput>& patch) {
       const int64_t stride = point_stride(block);
       const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
@@ -155,7 +156,7 @@ class WinogradConv final : public ConvLayer<F> {
       if (point == 0) aim(job, panel, rounded_->panel(panel));
       job.input = first_point + point * rows.row_stride();
       multiply(job, point, sums, volume(tiling_.pieces) * sections.packed_depth(),
-               rounded_->panel(panel_after(panel, block.slice)), context_.target->integer->rounded_gemm);
+               rounded_->panel(panel_after(panel, block.slice)), [&](const auto& ready) { rows.multiply(ready); });
     });
   }
 
@@ -190,11 +191,11 @@ class WinogradConv final : public ConvLayer<F> {
   // Leaves the job at the next point's weights.
   template <class P>
   void multiply(GemmJob<P>& job, int point, typename P::Sum* sums, int64_t point_depth, const void* next_panel,
-                void (*kernel)(const GemmJob<P>&)) const {
+                auto product) const {
     const auto* next = job.weights + point_depth * job.sums_stride;
     job.upcoming = point + 1 < tiling_.tile.points() ? next : next_panel;
     job.sums = sums;
-    multiply_in_chunks(job, kernel);
+    product(job);
     job.weights = next;
   }
 

@@ -1,5 +1,7 @@
 #include "ops/linear/linear.h"
 
+#include <optional>
+
 #include "base/cpu.h"
 #include "base/memory.h"
 
@@ -16,6 +18,11 @@ int64_t threads_for(const Context& context, const Linear& p) {
   return context.threads.worth(vectors * (static_cast<double>(p.rows) + kLoadCost)).count;
 }
 
+void widen_panel(const Context& context, const Linear& p, Range columns, int64_t width, float* to) {
+  if (columns.size() != width) std::fill_n(to, width * p.depth, 0.0F);
+  widen_matrix(context, p.weight.from(0, columns.begin), to, width, p.depth, columns.size());
+}
+
 // Each thread packs a panel of weights at a time, straight into its own cache. The rows are F's operands already.
 template <class F>
 class PanelGemm final : public Layer {
@@ -23,17 +30,18 @@ class PanelGemm final : public Layer {
   static constexpr bool kWidens = std::is_same_v<F, Float32>;
 
  public:
-  PanelGemm(const Context& context, const Linear& linear)
-      : context_(context), p_(linear), panels_(context.products<F>(), linear.columns) {
+  PanelGemm(const Context& context, const Linear& linear, std::optional<PairedColumns> paired = std::nullopt)
+      : context_(context), p_(linear), panels_(context.products<F>(), linear.columns), paired_(std::move(paired)) {
     threads = threads_for(context, linear);
     const int64_t row_bytes = p_.depth * int64_t{sizeof(Weight)};
     // Rows that all stay in L2 take the panels one at a time. Otherwise it is the panels that stay.
     const bool rows_stay = p_.rows * row_bytes <= share_of_l2(0.5);
-    row_blocks_ =
-        rows_stay ? 1 : ceil_div(p_.rows, larger(kFewestRows, share_of_l2(0.2) / row_bytes / kTileRows * kTileRows));
+    row_blocks_ = rows_stay ? 1
+                            : ceil_div(p_.rows, larger(paired_ ? kFewestPairedRows : kFewestRows,
+                                                       share_of_l2(0.2) / row_bytes / kTileRows * kTileRows));
     const int64_t task_panels = larger(1, share_of_l2(rows_stay ? 0.25 : 0.5) / (row_bytes * panels_.widest()));
     tasks = smaller(panels_.count(), round_up(ceil_div(panels_.count(), task_panels), threads));
-    algorithm = kWidens ? "widening gemm" : "bfloat16 gemm";
+    algorithm = paired_ ? "paired gemm" : kWidens ? "widening gemm" : "bfloat16 gemm";
   }
 
   void run(int64_t task, const Buffers& buffers) const override {
@@ -50,6 +58,11 @@ class PanelGemm final : public Layer {
       for (int64_t row = 0; row < rows.size(); ++row) {
         offsets[row] = (rows.begin + row) * p_.input_stride;
         offsets[most_rows + row] = (rows.begin + row) * p_.output_stride;
+      }
+      std::optional<PairedRows> paired;
+      if (paired_) {
+        paired.emplace(context_, *paired_, static_cast<const float*>(buffers.inputs[1]) + first * paired_->row_stride(),
+                       rows.size());
       }
       for (int64_t panel = own.begin; panel < own.end; ++panel) {
         const Range columns = panels_.columns(panel);
@@ -70,7 +83,8 @@ class PanelGemm final : public Layer {
                   .sums_stride = width,
                   .epilogue = &epilogue,
                   .output_rows = &offsets[most_rows],
-                  .channel = columns.begin});
+                  .channel = columns.begin},
+                 paired);
       }
     }
   }
@@ -78,31 +92,33 @@ class PanelGemm final : public Layer {
  private:
   static constexpr int64_t kTileRows = kWidens ? 6 : 32;
   static constexpr int64_t kFewestRows = 4 * kTileRows;  // of a block
+  static constexpr int64_t kFewestPairedRows = 240;      // likewise; they share each fetch of the weights into L1
 
   void pack(Range columns, int64_t width, Weight* to) const {
-    if (columns.size() != width) std::fill_n(to, width * p_.depth, Weight{0});
     if constexpr (kWidens) {
-      widen_matrix(context_, p_.weight.from(0, columns.begin), to, width, p_.depth, columns.size());
+      widen_panel(context_, p_, columns, width, to);
     } else {
+      if (columns.size() != width) std::fill_n(to, width * p_.depth, Weight{0});
       pack_pairs(context_, p_.weight.from(0, columns.begin), to, width, p_.depth, columns.size());
     }
   }
 
-  // What is upcoming is the next panel as the model holds it, and each chunk fetches its share of that.
-  void multiply(const GemmJob<F>& job) const {
-    if constexpr (!kWidens) return multiply_panel(context_, job);
-    multiply_in_chunks(job, [&](GemmJob<F> chunk) {
-      if (job.upcoming != nullptr) {
-        chunk.upcoming =
-            static_cast<const std::byte*>(job.upcoming) + (chunk.weights - job.weights) * bytes_of(p_.weight.dtype);
+  // What is upcoming is the next panel as the model holds it.
+  void multiply(GemmJob<F> job, const std::optional<PairedRows>& paired) const {
+    if constexpr (kWidens) {
+      if (job.upcoming != nullptr) job.upcoming_bytes = bytes_of(p_.weight.dtype);
+      if (paired) {
+        paired->multiply(job);
+        job = paired->plain().of(job);
       }
-      context_.products<F>().gemm(chunk);
-    });
+    }
+    if (job.rows > 0) multiply_panel(context_, job);
   }
 
   const Context context_;
   const Linear p_;
   const Panels panels_;
+  const std::optional<PairedColumns> paired_;
   const bool is_dense_ = p_.weight.row_stride == 1 && p_.weight.column_stride == p_.depth;  // a panel is one run
   int64_t row_blocks_ = 1;
 };
@@ -219,6 +235,33 @@ Prepared prepare_unpacked_linear(const Context& context, const Linear& linear) {
   const bool has_few_rows = linear.rows <= kMostTransposedRows && linear.depth <= kLongestUnchunkedSum;
   if (has_few_rows && linear.weight.row_stride == 1 && !context.strict) return prepare_transposed(context, linear);
   return std::make_unique<PanelGemm<Float32>>(context, linear);
+}
+
+bool suits_paired_linear(const Context& context, const Linear& p) {
+  constexpr int64_t kFewestRows = 72;  // with fewer, packing each panel costs more than pairs save
+  const double vectors = static_cast<double>(p.depth) / context.products<Float32>().lanes;
+  const double saving = (1 - kPairedProductCost) * vectors * static_cast<double>(p.columns);
+  return context.pairs_floats() && p.rows >= kFewestRows && saving > 2 * pairing_cost(vectors);
+}
+
+PairedLinear prepare_paired_linear(const Context& context, const Linear& p, PackedWeights& kept) {
+  const ProductKernels<Float32>& kernels = context.products<Float32>();
+  const double pairing = pairing_cost(static_cast<double>(p.depth) / kernels.lanes);
+  const Panels panels(kernels, p.columns);
+  const PairedColumns columns(context, panels, p.depth, kept, {}, [&](int64_t panel, float* to) {
+    widen_panel(context, p, panels.columns(panel), panels.width(panel), to);
+  });
+  if (!columns.suit_pairs()) return {};
+  const auto pair = [context, p, columns](Range rows, const Buffers& buffers) {
+    constexpr int64_t kOneRun = 0;
+    const Scratch<int64_t> offsets(rows.size());
+    list_offsets({1, 1, 1, rows.size()}, {0, 0, 0, p.input_stride}, rows.begin * p.input_stride, offsets.data());
+    columns.pair(context,
+                 {static_cast<const float*>(buffers.inputs[0]), offsets.data(), rows.size(), &kOneRun, 1, p.depth},
+                 static_cast<float*>(buffers.output) + rows.begin * columns.row_stride());
+  };
+  return {split_layer(context, "pair rows", p.rows, pairing * static_cast<double>(p.rows), pair),
+          std::make_unique<PanelGemm<Float32>>(context, p, columns), checked_product(p.rows, columns.row_stride())};
 }
 
 bool suits_bfloat16_gemm(const Context& context, const Linear& p) {

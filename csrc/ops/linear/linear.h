@@ -3,6 +3,7 @@
 
 #include "ops/half_floats.h"
 #include "ops/layer.h"
+#include "ops/pairing/pairing.h"
 
 namespace torch_ext {
 
@@ -41,6 +42,14 @@ Prepared matvec_layer(const Context& context, const char* name, int64_t columns,
 // The time of a few rows is that of reading the weights. For more, each thread widens a block of them at a time,
 // straight into its own cache.
 Prepared prepare_unpacked_linear(const Context& context, const Linear& linear);
+
+// With paired products. The first layer pairs the rows, and the second takes those for its second input.
+struct PairedLinear {
+  Prepared pairing, product;  // null if the weights do not suit it
+  int64_t floats = 0;         // that the first writes and the second reads
+};
+bool suits_paired_linear(const Context& context, const Linear& linear);
+PairedLinear prepare_paired_linear(const Context& context, const Linear& linear, PackedWeights& kept);
 
 // On matrix registers. The first layer rounds the rows to bfloat16, and the second takes those for its input.
 bool suits_bfloat16_gemm(const Context& context, const Linear& linear);

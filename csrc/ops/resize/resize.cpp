@@ -10,7 +10,7 @@
 namespace torch_ext {
 namespace {
 
-constexpr double kOperationsPerElement = 1;
+constexpr double kOperationsPerElement = 0.5;
 constexpr int64_t kFewestCopiedChannels = 16;  // such pixels are copied as fast as a stretched row would be
 
 // For each output along an axis, the two inputs that it lies between, and the second one's share.

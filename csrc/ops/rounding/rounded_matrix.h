@@ -43,7 +43,9 @@ class RoundedMatrix {
   // Does the job for each panel that starts before job.columns. Where the depth is one section, its one run may be
   // shorter than that. False, with nothing done, if it takes float32.
   bool multiply(const Panels& panels, GemmJob<Float32> job, Left left) const {
-    const RoundedRows rows(context_, Sections(job.run_length), job.rows);
+    // The columns' terms in paired products are those of the whole depth.
+    const RoundedRows rows(context_, Sections(job.run_length),
+                           job.run_length == sections_.run_length() ? job.columns : 0, job.rows);
     if (!rows.fill({0, job.rows}, 0, job.input, job.input_rows, balance_.data(), left == Left::probabilities))
       return false;
     if (left == Left::queries && rows.largest_step() * steps_.largest * kErrorPerStep > kLargestScoreError)
@@ -52,7 +54,7 @@ class RoundedMatrix {
     for (int64_t panel = 0; panel < panels.count() && panels.columns(panel).begin < end; ++panel) {
       job.weight_stride = panels.width(panel);
       job.columns = panels.columns(panel).size();
-      context_.target->integer->rounded_gemm(rows.job(job, weights_of(panels, panel)));
+      rows.multiply(rows.job(job, weights_of(panels, panel)));
       job.sums += job.columns;
     }
     return true;
@@ -76,8 +78,7 @@ class RoundedMatrix {
 
   void note_steps(const Panels& panels, int64_t panel) {
     for (int64_t section = 0; section < sections_.count(); ++section) {
-      const int16_t* steps =
-          weights_of(panels, panel) + section * (sections_.length() + Rounded::kUnit) * panels.width(panel);
+      const int16_t* steps = weights_of(panels, panel) + section * sections_.packed_length() * panels.width(panel);
       for (int64_t column = 0; column < panels.columns(panel).size(); ++column) {
         float step = 0;
         std::memcpy(&step, steps + column * Rounded::kUnit, sizeof(step));

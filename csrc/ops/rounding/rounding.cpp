@@ -10,6 +10,13 @@ namespace {
 constexpr int64_t kLine = kCacheLine / sizeof(int16_t);
 constexpr float kLeastFactor = 1e-9F;  // of a balance; squares of less could be subnormal, and slow
 constexpr float kUsualSpread = 16;     // of a share, either way from the median
+constexpr int64_t kFewestPairedColumns = 48;
+
+// Paired weights are held to 15 bits, which costs a shorter section some of its precision.
+bool may_be_paired(const Context& context, const Sections& sections) {
+  constexpr int64_t kShortestSection = 96;
+  return context.pairs_products() && sections.length() >= kShortestSection;
+}
 
 }  // namespace
 
@@ -40,14 +47,17 @@ void round_panel(const Context& context, const Sections& sections, const float* 
     context.rows().round_columns({{weights + part.begin * width, part.size(), width},
                                   sections.length(),
                                   balance + sections.run_length() + part.begin,
-                                  to + index * (sections.length() + Rounded::kUnit) * width});
+                                  to + index * sections.packed_length() * width,
+                                  may_be_paired(context, sections)});
   }
 }
 
-// A row starts at a cache line, and its step ends the line before.
-RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t rows, int64_t runs)
+// A row starts at a cache line, and what leads it ends the line before.
+RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, int64_t runs)
     : context_(context),
       sections_(sections),
+      paired_(may_be_paired(context, sections) && context.target->integer->paired_rounded_gemm != nullptr &&
+              columns >= kFewestPairedColumns),
       rows_(rows),
       section_count_(runs * sections.count()),
       row_stride_(round_up(sections.length(), kLine) + kLine),
@@ -63,15 +73,16 @@ bool RoundedRows::fill(Range rows, int64_t run, const float* input, const int64_
   for (int64_t index = 0; index < sections_.count(); ++index) {
     const Range part = sections_.part(index);
     const int64_t first = kLine + (run * sections_.count() + index) * section_stride() + rows.begin * row_stride_;
-    ordinary &= context_.rows().round_rows({input + part.begin, offsets, rows.size(), part.size(), sections_.length(),
-                                            balance + part.begin, &memory_[first], row_stride_, are_probabilities});
+    ordinary &=
+        context_.rows().round_rows({input + part.begin, offsets, rows.size(), part.size(), sections_.length(),
+                                    balance + part.begin, &memory_[first], row_stride_, are_probabilities, paired_});
   }
   return ordinary;
 }
 
 float RoundedRows::step(int64_t row, int64_t section) const {
   float step = 0;
-  std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ - Rounded::kUnit], sizeof(step));
+  std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ + Rounded::kStep], sizeof(step));
   return step;
 }
 
@@ -108,6 +119,11 @@ GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* w
           .output_rows = like.output_rows,
           .channel = like.channel,
           .cold_output = like.cold_output};
+}
+
+void RoundedRows::multiply(const GemmJob<Rounded>& job) const {
+  const IntegerKernels& kernels = *context_.target->integer;
+  multiply_in_chunks(job, paired_ ? kernels.paired_rounded_gemm : kernels.rounded_gemm, paired_);
 }
 
 }  // namespace torch_ext

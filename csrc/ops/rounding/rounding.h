@@ -18,7 +18,8 @@ class Sections {
   int64_t count() const { return count_; }
   int64_t length() const { return length_; }  // the last one is padded to it
   Range part(int64_t index) const { return {index * length_, smaller(run_length_, (index + 1) * length_)}; }
-  int64_t packed_depth() const { return count_ * (length_ + Rounded::kUnit); }  // int16 for each column
+  int64_t packed_length() const { return length_ + int64_t{Rounded::kLeadingUnits} * Rounded::kUnit; }
+  int64_t packed_depth() const { return count_ * packed_length(); }  // int16 for each column
 
  private:
   int64_t run_length_, count_, length_;
@@ -36,7 +37,8 @@ void round_panel(const Context& context, const Sections& sections, const float* 
 // The left side of a product.
 class RoundedRows {
  public:
-  RoundedRows(const Context& context, const Sections& sections, int64_t rows, int64_t runs = 1);
+  // `columns` says how many it will meet, which must pay for preparing paired products. Those change no bit.
+  RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, int64_t runs = 1);
 
   // `offsets` has one for each of `rows`. False if one of them is spoiled.
   bool fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
@@ -53,11 +55,15 @@ class RoundedRows {
   // The product of all rows with a panel, which goes where that of `like` would.
   GemmJob<Rounded> job(const GemmJob<Float32>& like, const int16_t* weights) const;
 
+  // For a job that `job` has made.
+  void multiply(const GemmJob<Rounded>& job) const;
+
  private:
   float step(int64_t row, int64_t section) const;
 
   const Context& context_;
   const Sections sections_;
+  const bool paired_;
   const int64_t rows_, section_count_, row_stride_;
   const Scratch<int16_t> memory_;
   const Scratch<int64_t> offsets_;  // of the rows, and then of the sections

@@ -59,6 +59,7 @@ bench: build .venv/peers
 # Measures what docs/performance_tables.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
 	$(BENCH) $(call networks,) --output $(RESULTS)/networks
+	$(BENCH) networks --no-inductor --filter '^network .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
@@ -75,7 +76,7 @@ bench-manual: build .venv/peers
 # ONNX Runtime picks its own ISA, so this needs a CPU without AVX-512.
 bench-manual-avx2: build .venv/peers
 	$(BENCH) $(call networks,float32) --output $(RESULTS)/networks-float32
-	$(BENCH) networks --no-inductor --filter '^network float32 .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
+	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders-avx2
 	$(BENCH) $(call networks,int) --output $(RESULTS)/networks-avx2
 	$(BENCH) --output $(RESULTS)/operators-avx2
 	$(BENCH).manual

@@ -132,6 +132,7 @@ TABLES = {
     "generation": generation,
     "generation-batches": generation,
     "encoders": encoders,
+    "encoders-avx2": encoders,
     "precisions": precisions,
     "networks": networks,
     "operators": operators,
@@ -148,7 +149,7 @@ TABLES = {
 
 def _draw_chart() -> None:
     """Of the default precision, on whole models."""
-    records = [_load(name) for name in ("networks-float32", "encoders", "generation")]
+    records = [_load(name) for name in ("networks-float32", "encoders-avx2", "generation")]
     if None in records:
         return
     vision, text, tokens = records

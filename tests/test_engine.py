@@ -73,6 +73,17 @@ def test_a_gate_joins_the_1x1_layer_after_it():
     assert ("b", "staged") in stages_run(fast, X)
 
 
+def test_a_sum_is_made_inside_the_concatenation_that_holds_one_of_its_terms():
+    def splits(self, x):
+        left, right = self.a(x).chunk(2, 1)
+        return self.c(torch.cat([left, right, right + self.b(right).sigmoid()], 1)).mean((2, 3))
+
+    model = Lambda(splits, a=nn.Conv2d(3, 32, 1), b=nn.Conv2d(16, 16, 3, padding=1), c=nn.Conv2d(48, 32, 1))
+    fast = torch_ext.optimize(model, (X,))
+    assert_same_behaviour(fast, model, torch.randn(3, 3, 9, 7))
+    assert "copy" not in [algorithm for _, algorithm in stages_run(fast, X)]
+
+
 def test_callers_share_a_model_while_the_cache_is_cleared(fast):
     inputs = [torch.randn(1, 3, size, size) for size in range(5, 45, 2)]  # more than the plans that are kept
     expected = [fast(x) for x in inputs]

@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from networks import Lambda, Tiny, operators_run, ready
+from networks import Lambda, Tiny, operators_run, ready, stages_run
 from support import HAS_TORCHSCRIPT, TARGETS, assert_same
 from torch import nn
 
@@ -140,3 +140,14 @@ def test_pretrained_models_are_as_accurate_as_in_onnx_runtime(name):
     results = accuracy.compare(name)
     assert results["torch_ext"].error <= results["ONNX Runtime"].error
     assert results["torch_ext"].agreement >= results["ONNX Runtime"].agreement
+
+
+def test_a_group_norm_quantizes_its_own_result():
+    layers = [nn.Conv2d(3, 72, 3), nn.GroupNorm(4, 72), nn.SiLU(), nn.Conv2d(72, 64, 3)]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(3, 3, 21, 23)
+    small = quantize(model, [x], progress=False)
+    result, stages = small(x), [algorithm for _, algorithm in stages_run(small, x)]
+    assert stages[stages.index("norm") + 1].startswith(("direct", "winograd"))
+    assert 1e-3 < error(small, model, x) < 0.03
+    torch.set_num_threads(1)
+    assert_same(small(x), result)

@@ -1,6 +1,7 @@
 #include "engine/operators/affine.h"
 
 #include "engine/operators/conv.h"
+#include "engine/operators/group_norm.h"
 
 namespace torch_ext::engine {
 namespace {
@@ -57,6 +58,11 @@ bool Affine::only_joins(const Planner& planner) const {
   return true;
 }
 
+bool Affine::only_quantizes(const Planner& planner) const {
+  return inputs_.size() == 1 && gate_ == kNone && epilogue_.residual == kNone &&
+         epilogue_.quantization.output != kNone && planner.axis_of(result, axis_) == 1;
+}
+
 Dims Affine::strides(const Planner& planner, Value own) const {
   if (is_uniform(planner) && planner[inputs_[0]].is_dense())
     return planner.strides_in(own, planner[inputs_[0]].order());
@@ -110,7 +116,29 @@ Elementwise Affine::connect(Planner& planner, Stage& stage, std::shared_ptr<Term
   return problem;
 }
 
+// Only the residual must lie like the result, and in a plain sum either term can be that.
+bool Affine::swaps_terms(Planner& planner) const {
+  const bool is_sum = epilogue_.residual != kNone && inputs_.size() == 1 && gate_ == kNone;
+  if (!is_sum || epilogue_.has_vectors() || !epilogue_.quantization.empty()) return false;
+  const int64_t axis = planner.axis_of(result, axis_);
+  const auto of_residual = planner.read(epilogue_.residual).row_stride(axis);
+  const auto of_result = planner.write_rows(result, axis).row_stride(axis);
+  return of_residual != of_result && planner[inputs_[0]].row_stride(axis) == of_result;
+}
+
+void Affine::fuse_group_norm(Planner& planner, const GroupNormOperator& before) const {
+  Stage stage;
+  const GroupNorm norm = before.connect(planner, stage);
+  const std::shared_ptr<Terms> terms = epilogue_.terms(planner, norm.channels);
+  Elementwise pass = describe(planner, *terms);
+  pass.output_stride = *planner.write_rows(result, 1, kNone, stage).row_stride(1);
+  stage.layer = prepare_group_norm(planner.context(), norm, Pass(planner.context(), pass));
+  stage.layer->keep_alive(terms);
+  planner.add(std::move(stage), std::array<const Operator*, 2>{&before, this});
+}
+
 void Affine::prepare(Planner& planner) const {
+  if (const auto* before = planner.waiting<GroupNormOperator>(inputs_[0])) return fuse_group_norm(planner, *before);
   if (only_joins(planner)) return Concat::prepare(planner);
   const int64_t axis = planner.axis_of(result, axis_);
   const Tensor& first = planner.read(inputs_[0]);
@@ -125,7 +153,13 @@ void Affine::prepare(Planner& planner) const {
     stage.output = planner.write_dense(result, first.order()).address;
   } else {
     problem = connect(planner, stage, terms);
-    problem.output_stride = *planner.write_rows(result, axis, epilogue_.residual, stage).row_stride(axis);
+    Value residual = epilogue_.residual;
+    if (swaps_terms(planner)) {
+      const Tensor other = planner.read_rows(std::exchange(residual, inputs_[0]), axis);
+      stage.inputs[0] = other.address;
+      problem.inputs[0].stride = *other.row_stride(axis);
+    }
+    problem.output_stride = *planner.write_rows(result, axis, residual, stage).row_stride(axis);
   }
   stage.layer = prepare_elementwise(planner.context(), problem);
   stage.layer->keep_alive(terms);

@@ -7,6 +7,8 @@ namespace torch_ext::engine {
 
 // A layer's epilogue on its own, for inputs that are joined along their channels: a batch norm, a squeeze-and-excite
 // gate, or a change of quantization.
+class GroupNormOperator;
+
 class Affine final : public Concat {
  public:
   explicit Affine(Fields& fields);
@@ -20,7 +22,11 @@ class Affine final : public Concat {
   // Gives the stage its inputs. The problem lacks its output's stride, and borrows from `terms`.
   Elementwise connect(Planner& planner, Stage& stage, std::shared_ptr<Terms>& terms) const;
 
+  bool only_quantizes(const Planner& planner) const;  // one tensor, whose channels are its second dimension
+
  private:
+  void fuse_group_norm(Planner& planner, const GroupNormOperator& before) const;
+  bool swaps_terms(Planner& planner) const;
   bool only_joins(const Planner& planner) const;
   bool is_uniform(const Planner& planner) const;
   Elementwise describe(const Planner& planner, const Terms& terms) const;

@@ -17,10 +17,12 @@ namespace {
 constexpr int64_t kMostKeys = 320;  // of a block; its keys, values and scores stay in L2
 static_assert(kMostKeys <= kLongestSection, "a causal mask shortens the run of a block, which only one section allows");
 constexpr int64_t kScoreRows = 48;  // that are scored at a time
-constexpr int64_t kMostRows = 384;  // of a task, which packs each block of keys once
 constexpr int64_t kFewQueries = 8;  // packing would cost them more than it saves
 constexpr int64_t kOneRun = 0;
 constexpr int64_t kLine = kCacheLine / sizeof(float);
+
+// Of a task, which packs each block of keys once. Their queries and sums stay in L2.
+int64_t most_rows() { return share_of_l2(0.75) / 1024; }
 
 // Some queries of one head, with their running maxima and sums.
 class Task {
@@ -242,7 +244,7 @@ class AttentionLayer final : public Layer {
                             static_cast<double>(problem.keys) *
                             static_cast<double>(problem.depth + problem.value_depth);
     threads = context.threads.worth(products / context.products<Float32>().lanes).count;
-    parts_ = ceil_div(problem.queries, kMostRows);
+    parts_ = ceil_div(problem.queries, most_rows());
     if (heads * parts_ < 8 * threads && heads * parts_ % threads != 0)
       parts_ = smaller(round_up(parts_, threads), ceil_div(problem.queries, kScoreRows));
     tasks = heads * parts_;
@@ -293,7 +295,7 @@ bool gains_from_int16(const Context& context, const Attention& p) {
   if (context.forced_algorithm != nullptr) return true;
   const auto depth = static_cast<double>(p.depth + p.value_depth);
   const auto vectors = static_cast<double>(ceil_div(smaller(p.keys, kMostKeys), context.products<Float32>().lanes));
-  const double extra = kScoreCost + kMatrixCost * depth / static_cast<double>(smaller(p.queries, kMostRows));
+  const double extra = kScoreCost + kMatrixCost * depth / static_cast<double>(smaller(p.queries, most_rows()));
   return depth * context.target->pair_cost / 2 + extra + kRowCost / vectors < depth;
 }
 

@@ -186,10 +186,10 @@ class Direct {
     if (!paired_->suit_pairs()) paired_.reset();
   }
 
-  // Beside a short sum on narrow vectors, the instructions that fetch rows cost more than they save: 15% on Zen 3.
+  // Beside a short sum, the instructions that fetch rows cost more than they save: 15% on Zen 3 and on Zen 5.
   bool prefetches() const {
-    constexpr int64_t kLongestShortSum = 64;
-    return depth_ > kLongestShortSum || context_.target->isa >= Isa::avx512;
+    const int64_t longest_short_sum = context_.target->isa >= Isa::avx512 ? 32 : 64;
+    return depth_ > longest_short_sum;
   }
 
   // Aims a job at the outputs of some panels.

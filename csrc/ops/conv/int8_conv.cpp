@@ -13,10 +13,12 @@ namespace {
 constexpr double kWidenedCost = 1.2;  // beside the estimate, for widening the patch and streaming larger weights
 
 // The small tile needs 4 times a raw sum to fit int32, and the large one 64 times. Dot products of bytes beat the
-// latter.
+// latter in matrix registers, and where pairs are slow.
 unsigned exact_winograd_tiles(const Context& context, const WeightSummary& summary) {
   const auto fits = [&](int64_t factor) { return summary.largest_one_sided * UINT8_MAX * factor <= INT32_MAX; };
-  const bool is_wanted = context.target->integer->quads.gemm == nullptr || context.forced_algorithm != nullptr;
+  const Target& target = *context.target;
+  const bool is_beaten = target.integer->quads.gemm != nullptr && (target.matrix != nullptr || target.pair_cost > 1);
+  const bool is_wanted = !is_beaten || context.forced_algorithm != nullptr;
   return (fits(4) ? 1U << kSmallTile : 0) | (fits(64) && summary.fits_int8 && is_wanted ? 1U << kLargeIntegerTile : 0);
 }
 

@@ -89,18 +89,25 @@ Prepared prepare_group_moments(const Context& context, const GroupNorm& norm) {
   return split_layer(context, "moments", norm.images * norm.chunks(), work_of(norm), measure);
 }
 
-Prepared prepare_group_norm(const Context& context, const GroupNorm& norm) {
-  const auto normalize = [norm, kernel = context.rows().centre_channels](Range pixels, const Buffers& buffers) {
+Prepared prepare_group_norm(const Context& context, const GroupNorm& norm, const std::optional<Pass>& pass) {
+  constexpr int64_t kBlockElements = 4096;
+  const auto normalize = [norm, pass, kernel = context.rows().centre_channels](Range pixels, const Buffers& buffers) {
     const Scratch<float> terms(3 * norm.channels);
+    const int64_t block = pass ? ceil_div(kBlockElements, norm.channels) : norm.pixels;
+    const Scratch<float> staged(pass ? block * norm.channels : 0);
+    const void* const passed = staged.data();
     for (int64_t first = pixels.begin; first < pixels.end;) {
       const int64_t image = first / norm.pixels;
-      const int64_t count = smaller(pixels.end, (image + 1) * norm.pixels) - first;
+      const int64_t end = smaller(pixels.end, (image + 1) * norm.pixels);
       find_terms(norm, static_cast<const float*>(buffers.gate) + image * norm.chunks() * 3 * norm.channels,
                  terms.data());
-      kernel({static_cast<const float*>(buffers.inputs[0]) + first * norm.input_stride, norm.input_stride,
-              static_cast<float*>(buffers.output) + first * norm.output_stride, norm.output_stride, count,
-              norm.channels, terms.data(), norm.activation});
-      first += count;
+      for (int64_t count = 0; first < end; first += count) {
+        count = smaller(block, end - first);
+        kernel({static_cast<const float*>(buffers.inputs[0]) + first * norm.input_stride, norm.input_stride,
+                pass ? staged.data() : static_cast<float*>(buffers.output) + first * norm.output_stride,
+                pass ? norm.channels : norm.output_stride, count, norm.channels, terms.data(), norm.activation});
+        if (pass) pass->run({.inputs = &passed, .output = buffers.output}, {0, count}, -first);
+      }
     }
   };
   return split_layer(context, "norm", norm.images * norm.pixels, work_of(norm), normalize);

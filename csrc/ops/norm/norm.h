@@ -1,7 +1,7 @@
 // Layer, RMS and group norm. No sum depends on the thread count.
 #pragma once
 
-#include "ops/layer.h"
+#include "ops/elementwise/elementwise.h"
 
 namespace torch_ext {
 
@@ -26,6 +26,8 @@ struct GroupNorm {
 };
 Prepared prepare_planar_group_norm(const Context& context, const GroupNorm& norm);  // contiguous, in one layer
 Prepared prepare_group_moments(const Context& context, const GroupNorm& norm);
-Prepared prepare_group_norm(const Context& context, const GroupNorm& norm);
+// With a pass, whose input is dense, the results go through that while they are in L1.
+Prepared prepare_group_norm(const Context& context, const GroupNorm& norm,
+                            const std::optional<Pass>& pass = std::nullopt);
 
 }  // namespace torch_ext

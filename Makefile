@@ -59,7 +59,7 @@ bench: build .venv/peers
 # Measures what docs/performance_tables.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
 	$(BENCH) $(call networks,) --output $(RESULTS)/networks
-	$(BENCH) networks --no-inductor --filter '^network .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
+	$(BENCH) networks --no-inductor --filter '^network float32 .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries

@@ -92,7 +92,7 @@ constexpr CommonKernels common_kernels() {
       transpose_matrix<Double>};
 }
 
-template <class Packed = ByteQuads, class Float = Rounded>
+template <class Packed = ByteQuads, class Scaled = Rounded>
 constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
                          {},
@@ -102,7 +102,7 @@ constexpr IntegerKernels integer_kernels() {
                          kQuadDot == QuadDot::signed_bytes};
   if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   if constexpr (kQuadDot != QuadDot::none && kLanes<float> == 16)
-    kernels.paired_rounded_gemm = gemm<Float, PairedProducts>;
+    kernels.paired_rounded_gemm = gemm<Scaled, PairedProducts>;
   return kernels;
 }
 

@@ -67,7 +67,7 @@ struct PairedWalk {
 // In the place of PlainProducts.
 struct PairedProducts {
   // A pair takes two rows of weights, two inputs and two factors.
-  static constexpr int rows(int vectors) { return smaller(8, (kRegisters - 4) / vectors - 2); }
+  static constexpr int rows(int vectors) { return vectors <= 2 ? tile_rows(vectors) : (kRegisters - 4) / vectors - 2; }
 
   // The signs alternate, so that an offset of the inputs does not pile up in the sums.
   template <int Rows, int Cols>

@@ -5,10 +5,10 @@
 
 namespace torch_ext::engine {
 
-// A layer's epilogue on its own, for inputs that are joined along their channels: a batch norm, a squeeze-and-excite
-// gate, or a change of quantization.
 class GroupNormOperator;
 
+// A layer's epilogue on its own, for inputs that are joined along their channels: a batch norm, a squeeze-and-excite
+// gate, or a change of quantization.
 class Affine final : public Concat {
  public:
   explicit Affine(Fields& fields);

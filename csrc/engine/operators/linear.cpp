@@ -69,10 +69,8 @@ class LinearOperator final : public Weighted {
       return prepare_bfloat16_gemm(context, problem);
     }
     if (!suits_paired_linear(context, problem)) return prepare_unpacked_linear(context, problem);
-    const std::shared_ptr<PackedWeights> kept = planner.packings(weight, "");
-    PairedLinear paired = prepare_paired_linear(context, problem, *kept);
+    PairedLinear paired = prepare_paired_linear(context, problem, *planner.packings(weight, ""));
     if (!paired.product) return prepare_unpacked_linear(context, problem);
-    paired.product->keep_alive(kept);
     inputs.push_back(planner.temporary(Dtype::float32, {paired.floats}, {0}).address);
     planner.add_helper({.layer = std::move(paired.pairing),
                         .inputs = {from.address},

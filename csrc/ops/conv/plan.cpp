@@ -177,10 +177,8 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const double transform = spills ? kSpilledTransformCost : kTransformCost;
   // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
-  const double staging = !spills ? (request.unit == 1 ? kWideStagingCost : 0)
-                                 : kTileStagingCost * (phases == 1            ? 1
-                                                       : request.weights_kept ? 2
-                                                                              : 4);
+  const double gathering = phases == 1 ? 1 : request.weights_kept ? 2 : 4;
+  const double staging = spills ? kTileStagingCost * gathering : request.unit == 1 ? kWideStagingCost : 0;
   return product_cost(request, work, tiles, weights) + refetch +
          calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +
          points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize, prune
 
 import torch_ext
-from torch_ext._frontend.dynamo_capture import without_collections
+from torch_ext._frontend.overhead import without_collections
 from torch_ext._library import native
 from torch_ext._runtime import compiled, weights
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
+GRAPH_CLASS = "_get_graph_module_cls"  # a function of `lazy_graphs`
 NUMPY_RANDOM = "torch._numpy.random"
 SIZES_OF_A_TENSOR = "_produce_dyn_sizes_from_int_tuple"  # a method of ShapeEnv
 TENSOR_METADATA = "_extract_tensor_metadata"  # a function of proxy_tensor, whose results we never read
@@ -25,6 +26,7 @@ _PLACES = {
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "Patcher": "torch.fx._symbolic_trace:_Patcher",
@@ -33,6 +35,7 @@ _PLACES = {
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
+    "TranslatorBase": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "ConvNd": "torch.nn.modules.conv:_ConvNd",
     "check": "torch:_check",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
@@ -53,7 +56,9 @@ _PLACES = {
     "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
+    "lazy_graphs": "torch.fx._lazy_graph_module:",
     "logging": "torch._logging:",
+    "meta_utils": "torch._subclasses.meta_utils:",
     "multi_head_attention": "torch:_native_multi_head_attention",
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
     "set_grad_enabled": "torch._C:_set_grad_enabled",

@@ -24,7 +24,7 @@ from torch_ext._frontend.free_sizes import FreeSizes
 from torch_ext._frontend.graphs import plain_graph, without_identities
 from torch_ext._frontend.padded_encoders import zero_padding_in_graph
 from torch_ext._frontend.process import for_inference, our_turn, quietly, replaced_here
-from torch_ext._frontend.repeats import RepeatedFakes, RepeatedNodes
+from torch_ext._frontend.repeats import RepeatedFakes, RepeatedNodes, RepeatedSizes
 from torch_ext._frontend.seeding import evaluate_seeded
 from torch_ext._frontend.shape_only_ops import SHAPE_ONLY
 from torch_ext._frontend.substitute import always_contiguous
@@ -128,7 +128,11 @@ def tracing_with(sizes: FreeSizes) -> Iterator[None]:
         is_call = node.op in ("call_function", "call_method")
         return _run_fake(sizes, repeats, node.target, args, kwargs, usual) if is_call else usual(args, kwargs)
 
-    with replaced_here(compat.dynamo_utils, "run_node", run), sizes.applied():
+    with (
+        replaced_here(compat.dynamo_utils, "run_node", run),
+        replaced_here(compat.TensorVariable, "call_method", RepeatedSizes().call_method),
+        sizes.applied(),
+    ):
         yield
 
 

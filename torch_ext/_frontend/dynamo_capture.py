@@ -2,11 +2,10 @@
 
 import builtins
 import contextlib
-import gc
 import re
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch_ext._frontend.dynamo import Traced, trace, tracing_with
 from torch_ext._frontend.dynamo_frame import TracedFrame
 from torch_ext._frontend.free_sizes import FreeSizes
 from torch_ext._frontend.guard_steps import Step, steps_of
+from torch_ext._frontend.overhead import in_one_stack_chunk, without_diagnostics
 from torch_ext._frontend.process import generators_not_rewound, quietly, replaced_here
 from torch_ext._fx import nodes
 from torch_ext._fx.errors import Mistraced, NotCapturable
@@ -61,24 +61,8 @@ def _entry(module: nn.Module, args: Any, kwargs: Any, with_hooks: bool) -> Any:
     return module._call_impl(*args, **kwargs) if with_hooks else module.forward(*args, **kwargs)
 
 
-def _without_source_lines(stack: traceback.StackSummary, **_: Any) -> list[str]:
-    return [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n' for frame in stack]
-
-
 class _Finished(BaseException):
     """It keeps Dynamo from running what it has made."""
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """A trace makes millions of objects that all live to its end, and Python would scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Recorder:
@@ -144,12 +128,10 @@ class _Recorder:
             compat.convert_frame.register_bytecode_hook(self.note_bytecode),
             replaced_here(compat.convert_frame, "CheckFunctionManager", self.take_guards),
             replaced_here(functions, "invoke_and_store_as_constant", note_constant),
-            # Dynamo formats a stack for each node and prints the whole graph, in a sixth of its time.
-            replaced_here(traceback.StackSummary, "format", _without_source_lines),
-            replaced_here(compat.logging, "trace_structured", lambda *args, **kwargs: None),
+            without_diagnostics(),
             contextlib.suppress(_Finished),
         ):
-            torch.compile(self.entry, backend=self.backend, dynamic=dynamic)(*call)
+            in_one_stack_chunk(partial(torch.compile(self.entry, backend=self.backend, dynamic=dynamic), *call))
 
 
 def _calls_only_pytorch(graph: fx.Graph) -> bool:

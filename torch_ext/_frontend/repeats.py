@@ -43,7 +43,7 @@ def _outline(value: Any, tensors: list[Tensor]) -> Hashable:
 
 def _is_plain(value: Any) -> bool:
     is_dense = type(value) is compat.FakeTensor and value.layout == torch.strided and not value.is_nested
-    return is_dense and value.constant is None and not value.is_complex()
+    return is_dense and (value.constant is None or not value.constant.numel()) and not value.is_complex()
 
 
 def _call_of(target: Any, args: Any, kwargs: Any) -> tuple[Hashable, list[Tensor]]:
@@ -99,6 +99,24 @@ class RepeatedFakes:
         return result
 
 
+class RepeatedSizes:
+    """Dynamo adds a node for each dimension whenever Python reads a shape. Equal shapes can share theirs."""
+
+    def __init__(self) -> None:
+        self._read = compat.TensorVariable.call_method
+        self._known: dict[Hashable, Any] = {}
+
+    def call_method(self, tensor: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_shape = name == "size" and not args and not kwargs and type(tensor) is compat.TensorVariable
+        fake = tensor.as_proxy().node.meta.get("example_value") if is_shape else None
+        if not _is_plain(fake) or frame.symbolic_torch_function_state.in_torch_function_mode():
+            return self._read(tensor, frame, name, args, kwargs)
+        key = frame.output.current_tracer, _outline(tuple(fake.shape), [])
+        if key not in self._known:
+            self._known[key] = self._read(tensor, frame, name, args, kwargs)
+        return self._known[key]
+
+
 @dataclass
 class _Steps:
     inputs: list[fx.Node]
@@ -133,7 +151,7 @@ class RepeatedNodes:
 
 def _node_of(tensor: Tensor, tracer: Any) -> Any:
     slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
-    return slot.proxy.node if slot is not None and slot.constant is None else None
+    return slot.proxy.node if slot is not None and (slot.constant is None or not slot.constant.numel()) else None
 
 
 def _is_size(node: fx.Node) -> bool:

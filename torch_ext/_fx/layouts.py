@@ -1,6 +1,7 @@
 """How tensors lie in memory."""
 
 import dataclasses
+import functools
 from collections import UserString
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,9 +44,12 @@ def _general_size(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     hints, expression = hints_of(size.node.shape_env), size.node.expr
-    return int(
-        expression.xreplace({each: sympy.Integer(max(2, hints.get(each, 2))) for each in expression.free_symbols})
-    )
+    return _value_at(expression, frozenset((each, max(2, hints.get(each, 2))) for each in expression.free_symbols))
+
+
+@functools.lru_cache(maxsize=1024)
+def _value_at(expression: Any, values: frozenset[tuple[Any, int]]) -> int:
+    return int(expression.xreplace({symbol: sympy.Integer(value) for symbol, value in values}))
 
 
 def memory_order(tensor: Tensor) -> Order:

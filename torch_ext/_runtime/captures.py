@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torch_ext._frontend.descriptions import Indescribable
-from torch_ext._frontend.dynamo_capture import Capture, capture, without_collections
+from torch_ext._frontend.dynamo_capture import Capture, capture
 from torch_ext._frontend.guard_code import Guards, observations
+from torch_ext._frontend.overhead import without_collections
 from torch_ext._fx.errors import NotCapturable, TooMuchArithmetic
 from torch_ext._library import native
 from torch_ext._runtime import disk_cache, report, stored_capture

@@ -65,10 +65,33 @@ def test_many_blocks_agree_with_the_reference_on_any_thread_count(x, w, stride, 
 @pytest.mark.parametrize("algorithm", WINOGRAD)
 def test_winograd_packs_one_weight_for_each_stride(target, algorithm):
     native.force_algorithm(algorithm)
-    x, w = torch.randn(2, 3, 37, 41), torch.randn(20, 3, 6, 5)
-    for stride in [(2, 2), (3, 2), (2, 3), (4, 4)]:
+    x, w = torch.randn(2, 3, 37, 41), torch.randn(20, 3, *((4, 4) if algorithm == "winograd_small" else (6, 5)))
+    for stride in [(2, 2), (3, 2), (2, 3), (w.size(3) - 1,) * 2]:
         assert_near(ops.packed_conv2d(x, w, None, stride, 2), reference_conv(x, w, None, stride, [2]))
         assert native.latest_algorithm() == algorithm
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_small", "winograd_4x4", "winograd_large"])
+@pytest.mark.parametrize("stride", [(2, 2), (1, 2), (2, 1), (3, 3)])
+def test_winograd_leaves_out_only_zeros_at_a_stride(target, algorithm, stride):
+    native.force_algorithm(algorithm)
+    taps = {"winograd_small": 2, "winograd_4x4": 3, "winograd_large": 4}[algorithm]
+    for channels, short in [(3, 1), (33, 1), (140, 1), (40, 2)]:
+        sizes = [max(step + 1, taps * step - min(short, step - 1)) for step in stride]
+        x, w = torch.randn(2, channels, 19, 22), torch.randn(20, channels, *sizes)
+        x[0, 1, 7, 9] = float("inf")
+        assert_near(ops.packed_conv2d(x, w, None, stride, 1), reference_conv(x, w, None, stride, [1]))
+        assert native.latest_algorithm() == algorithm
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4])
+def test_dot_products_read_only_their_windows(target, outputs):
+    native.force_algorithm("dots")
+    for inputs, taps in itertools.product([1, 5, 16, 37], [1, 3]):
+        x, w = channels_last(torch.randn(2, inputs, 7, 9)), torch.randn(outputs, inputs, taps, taps)
+        x[1, 0, 3, 4] = float("nan")
+        assert_near(ops.conv2d(x, w), reference_conv(x, w))
+        assert native.latest_algorithm() == "dots"
 
 
 def test_expanded_tensors():
@@ -108,7 +131,9 @@ def test_one_bad_value_reaches_only_the_windows_that_hold_it(target, algorithm, 
 
 @pytest.mark.parametrize("algorithm", WINOGRAD)
 @pytest.mark.parametrize("value", [-9999.0, 1e9, 3e37, float("nan")])
-@pytest.mark.parametrize(("taps", "stride", "dilation", "groups"), [(3, 1, 1, 1), (3, 1, 2, 2), (7, 2, 1, 1)])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation", "groups"), [(3, 1, 1, 1), (3, 1, 2, 2), (3, 2, 1, 1), (7, 2, 1, 1)]
+)
 def test_an_outlier_stays_inside_the_windows_that_hold_it(target, algorithm, value, taps, stride, dilation, groups):
     native.force_algorithm(algorithm)
     x, w = torch.randn(2, 20, 23, 25), torch.randn(24, 20 // groups, taps, taps) / 10
@@ -138,7 +163,10 @@ def test_a_weight_that_is_not_finite_spoils_only_its_channel():
     assert_near(ops.packed_conv2d(x, w), reference_conv(x, w))
 
 
-@pytest.mark.parametrize(("algorithm", "taps"), [*((name, 3) for name in ["direct", *WINOGRAD]), ("winograd_large", 7)])
+@pytest.mark.parametrize(
+    ("algorithm", "taps"),
+    [*((name, 2 if name == "winograd_small" else 3) for name in ["direct", *WINOGRAD]), ("winograd_large", 7)],
+)
 def test_tolerance_holds_at_2048_channels_on_uncentred_activations(algorithm, taps):
     native.force_algorithm(algorithm)
     x, w = torch.randn(1, 2048, 14, 14).relu() + 1, torch.randn(32, 2048, taps, taps)

@@ -22,7 +22,7 @@ def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
     is_float, is_winograd = case in (cases.conv2d, cases.fused_conv2d), algorithm.startswith("winograd")
     native.force_algorithm(algorithm)
     rng = random.Random(f"{target} {algorithm} {case.__name__}")
-    exists = is_float or not is_winograd or algorithm in ("winograd_2x2", "winograd_4x4")  # exact in integers
+    exists = is_float or algorithm in ("direct", "depthwise", "planar", "winograd_2x2", "winograd_4x4")  # in integers
     used = 0
     for _ in range(400 if exists else 5):
         case(rng, unit_stride=is_winograd and rng.random() < 0.5)

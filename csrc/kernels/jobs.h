@@ -49,6 +49,9 @@ struct GemmJob {
   const float* column_terms = nullptr;  // what each column adds to a sum of paired floats
 };
 
+// The largest tile of kernels/window_dots.h.
+inline constexpr int kDotsRows = 8, kDotsColumns = 4;
+
 // Copies a product's rows as FloatPairs says. Row r goes to output + r * output_stride.
 struct PairRowsJob {
   const GemmJob<Float32>* rows = nullptr;

@@ -24,6 +24,7 @@
 #include "kernels/target.h"
 #include "kernels/three_body.h"
 #include "kernels/transpose.h"
+#include "kernels/window_dots.h"
 #include "kernels/winograd.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
@@ -83,6 +84,7 @@ constexpr CommonKernels common_kernels() {
       pool_kernels<std::make_signed_t<Byte>>(),
       pool_kernels<Byte>(),
       kLanes<Float> >= 8 ? sparse_gemm<kPanelVectors, Float> : nullptr,
+      window_dots,
       average_pool<Float>,
       average_pool<Byte>,
       finish_rows<Float>,

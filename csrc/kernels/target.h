@@ -26,6 +26,7 @@ struct WinogradTile {
 inline constexpr WinogradTile kWinogradTiles[] = {
     {"winograd_2x2", {2, 3}, {2, 3}},   {"winograd_3x3", {3, 3}, {3, 3}}, {"winograd_4x4", {4, 3}, {4, 3}},
     {"winograd_large", {4, 4}, {4, 4}}, {"winograd_row", {1, 1}, {4, 4}}, {"winograd_column", {4, 4}, {1, 1}},
+    {"winograd_small", {4, 2}, {4, 2}},
 };
 inline constexpr int kWinogradTileCount = sizeof(kWinogradTiles) / sizeof(WinogradTile);
 inline constexpr int kSmallTile = 0, kLargeIntegerTile = 2;  // only these are exact in integers
@@ -106,6 +107,7 @@ struct CommonKernels {
   PoolKernels<int8_t> pool_int8;
   PoolKernels<uint8_t> pool_uint8;
   void (*sparse_gemm)(const SparseGemmJob&) = nullptr;  // null where vectors are too short to gain
+  void (*window_dots)(const GemmJob<Float32>&) = nullptr;
   void (*average_floats)(const PoolJob<float>&, const Averaging&) = nullptr;
   void (*average_bytes)(const PoolJob<uint8_t>&, const Averaging&) = nullptr;
   void (*requantize_floats)(const RowsJob<float>&, const QuantEpilogue&) = nullptr;

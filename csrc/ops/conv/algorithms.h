@@ -18,6 +18,9 @@ Prepared prepare_depthwise(const Context& context, const ConvProblem<F>& problem
 template <class F>
 Prepared prepare_planar(const Context& context, const ConvProblem<F>& problem);
 
+// For one group with at most kDotsColumns output channels.
+Prepared prepare_dots(const Context& context, const ConvProblem<Float32>& problem);
+
 // For stride 1 or, in floats with one group and no dilation, one below the filter's size.
 template <class F>
 Prepared prepare_winograd(const Context& context, const ConvProblem<F>& problem, int tile);

@@ -6,31 +6,13 @@
 #include "ops/conv/output_block.h"
 #include "ops/conv/padded_taps.h"
 #include "ops/conv/panel_weights.h"
-#include "ops/conv/patch.h"
-#include "ops/conv/plan.h"
 #include "ops/conv/rounded_filter.h"
 #include "ops/conv/sparsity.h"
+#include "ops/conv/window_rows.h"
 #include "ops/linear/linear.h"
 #include "ops/pairing/pairing.h"
 
 namespace torch_ext {
-
-// A 1x1 filter does not care where rows end, so rows that adjoin become one, and boxes can be cut anywhere.
-template <class Problem>
-Problem with_rows_joined(Problem problem) {
-  Window& across = problem.shape.axes[kWidth];
-  for (const int axis : {kHeight, kDepth, kBatch}) {
-    Window& outer = problem.shape.axes[axis];
-    const auto adjoins = [&](const Layout& layout) {
-      return outer.input == 1 || layout.strides[axis] == across.input * layout.strides[kWidth];
-    };
-    if (!is_pointwise(across) || !is_pointwise(outer) || !adjoins(problem.input.layout) || !adjoins(problem.output))
-      break;
-    across.input = across.output = across.input * outer.input;
-    outer = {};
-  }
-  return problem;
-}
 
 template <class F>
 class Direct {
@@ -110,65 +92,18 @@ class Direct {
             .heavy_weights = heavy};
   }
 
-  // True if the box reads no padding, and the kernel can take the input as it is.
-  bool reads_in_place(const Box& box) const {
-    const Layout& layout = problem_.input.layout;
-    if (!std::is_same_v<KernelInput, typename F::Input> || problem_.input.is_signed || layout.channel_stride != 1)
-      return false;
-    if (run_taps_ > 1 && layout.strides[kWidth] != shape_.in_channels) return false;
-    if (run_taps_ * shape_.group_inputs() % F::kUnit != 0) return false;
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const Window& w = shape_.axes[axis];
-      if (box[axis].begin * w.stride < w.padding) return false;
-      if ((box[axis].end - 1) * w.stride + (w.taps - 1) * w.dilation - w.padding >= w.input) return false;
-    }
-    return true;
-  }
-
   void compute(const Box& box, Range slice, const Weights& weights, const Source<typename F::Input>& source,
                const Destination<F>& to, bool input_in_cache = false) const {
-    const Extents extents = extents_of(box);
-    const int64_t pixels = volume(extents);
-    const Range inputs = panels_.inputs(slice);
-    Extents run_extents = shape_.filter();
-    run_extents[kWidth] /= run_taps_;
-    const Scratch<int64_t> offsets(2 * pixels + volume(run_extents));
-    int64_t* const input_rows = offsets.data();
-    int64_t* const output_rows = input_rows + pixels;
-    int64_t* const runs = output_rows + pixels;
-
-    Region region = region_under(shape_, box);
-    std::optional<Patch<KernelInput>> patch;
-    const KernelInput* input = nullptr;
-    Extents strides = problem_.input.layout.strides;
-    if (reads_in_place(box)) {
-      input = reinterpret_cast<const KernelInput*>(source.data) + inputs.begin;
-      for (int axis = 0; axis < kAxes; ++axis) {
-        input += region[axis].origin * strides[axis];
-        region[axis].output_step = extents[axis] > 1 ? shape_.axes[axis].stride : 0;
-        region[axis].tap_step = run_extents[axis] > 1 ? shape_.axes[axis].dilation : 0;
-      }
-    } else {
-      input = patch.emplace(context_, shape_, source, region, inputs, inputs.size()).data();
-      strides = patch->strides();
-    }
-    list_offsets(extents, stepped(strides, region, &PatchAxis::output_step), 0, input_rows);
-    list_offsets(run_extents, stepped(strides, region, &PatchAxis::tap_step), 0, runs);
-
-    const GemmJob<F> rows{.input = input,
-                          .input_rows = input_rows,
-                          .rows = pixels,
-                          .runs = runs,
-                          .run_count = volume(run_extents),
-                          .run_length = round_up(run_taps_ * shape_.group_inputs(), F::kUnit),
-                          .output_rows = output_rows,
-                          .cold_input = !patch && !input_in_cache && prefetches()};
+    const WindowRows<F> windows(context_, problem_, source, box, panels_.inputs(slice));
+    GemmJob<F> rows = windows.job();
+    rows.cold_input = !windows.are_copied() && !input_in_cache && prefetches();
+    int64_t* const output_rows = windows.output_rows();
     if constexpr (std::is_same_v<F, Float32>) {
-      if (rounded_) return multiply_rounded(rows, output_rows, extents, slice, weights, to);
+      if (rounded_) return multiply_rounded(rows, output_rows, extents_of(box), slice, weights, to);
       if (paired_) {
-        const Scratch<float> memory(pixels * paired_->row_stride());
+        const Scratch<float> memory(rows.rows * paired_->row_stride());
         paired_->pair(context_, rows, memory.data(), weights.known_finite() ? kLeastPairedDensity : 0);
-        const PairedRows paired(context_, *paired_, memory.data(), pixels);
+        const PairedRows paired(context_, *paired_, memory.data(), rows.rows);
         return multiply(rows, output_rows, box, slice, weights, to, &paired);
       }
     }
@@ -229,12 +164,7 @@ class Direct {
       job.upcoming = weights.after(taken.end - 1, slice);
       job.cold_input &= taken.begin == slice.begin;
       if constexpr (std::is_same_v<F, Float32>) {
-        for (int64_t panel = taken.begin; paired != nullptr && panel < taken.end; ++panel) {
-          GemmJob<F> one = job_for(job, {panel, panel + 1}, output, to, sums.data());
-          one.weights += (panel - taken.begin) * job.weight_stride * depth_;
-          one.upcoming = weights.after(panel, slice);
-          paired->multiply(one);
-        }
+        if (paired != nullptr) multiply_paired(*paired, job, taken, slice, weights);
         job = plain_rows(job, paired);
         if (sparse) {
           multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
@@ -247,6 +177,18 @@ class Direct {
         multiply_panel(context_, job);
       }
       output.flush(context_);
+    }
+  }
+
+  // One panel at a time, of those that the job is aimed at.
+  void multiply_paired(const PairedRows& paired, GemmJob<F> job, Range panels, Range slice,
+                       const Weights& weights) const {
+    job.sums_stride = job.weight_stride;
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel, job.weights += job.weight_stride * depth_) {
+      job.channel = panels_.columns(panel).channels.begin;
+      job.columns = panels_.columns(panel).channels.size();
+      job.upcoming = weights.after(panel, slice);
+      paired.multiply(job);
     }
   }
 

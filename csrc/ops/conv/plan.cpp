@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "ops/conv/padded_taps.h"
+#include "ops/conv/winograd_tiling.h"
 #include "ops/pairing/pairing.h"
 #include "ops/rounding/rounding.h"
 
@@ -15,15 +16,17 @@ namespace {
 constexpr double kCopyCost = 3;
 constexpr double kTransposeCost = 7;
 constexpr double kFinishCost = 4;
-constexpr double kPartialFinishCost = 3;     // more, where channels do not fill the vector
-constexpr double kTransformCost = 5;         // for each point of a Winograd tile, in or out
-constexpr double kStreamCost = 10;           // a weight from beyond L2; twice that beside wide multipliers
-constexpr double kSpilledTransformCost = 9;  // of a float point, where a target has only 16 registers
-constexpr double kTileStagingCost = 14;      // there, of staging a pixel and of searching it for outliers
-constexpr double kWideStagingCost = 5;       // the same with 32
+constexpr double kPartialFinishCost = 3;  // more, where channels do not fill the vector
+constexpr double kTransformCost = 5;      // for each point of a Winograd tile, in or out
+constexpr double kStreamCost = 10;        // a weight from beyond L2; twice that beside wide multipliers
+constexpr double kSlowTransformCost = 9;  // of a float point, with only 16 registers or beside wide multipliers
+constexpr double kTileStagingCost = 14;   // with 16 registers, of staging a pixel and of searching it for outliers
+constexpr double kWideStagingCost = 5;    // the same with 32; twice that beside wide multipliers
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
-constexpr double kTileStartCost = 3;      // for each accumulator
+constexpr double kLaneSumCost = 3;
+constexpr double kPixelCost = 16;     // of finishing a pixel on its own
+constexpr double kTileStartCost = 3;  // for each accumulator
 
 constexpr double kRoundCost = 8;        // of a vector of inputs, to int16
 constexpr double kSectionCost = 6;      // of finding the step of a rounded section
@@ -142,6 +145,18 @@ double planar_cost(const PlanRequest& request, const Work& work) {
          fetch_cost(request, work, work.groups * work.taps * work.units * work.outputs / work.lanes);
 }
 
+double dots_cost(const PlanRequest& request, const Work& work) {
+  constexpr double kLongestSum = 2048;  // vectors, which are not added in chunks
+  const auto run_taps = static_cast<double>(taps_per_run(request.shape));
+  const double runs = work.taps / run_taps;
+  const double steps = runs * std::ceil(run_taps * work.inputs / work.lanes);
+  if (work.groups != 1 || work.outputs > kDotsColumns || steps > kLongestSum) return kImpossible;
+  // Plain calls usually bring planes, which this has to transpose.
+  const double staging = std::ceil(work.inputs / work.lanes) * (request.weights_kept ? kCopyCost : 3 * kTransposeCost);
+  return work.pixels *
+         (steps * std::max(work.outputs, kUnalignedCost) + runs + staging + work.outputs * kLaneSumCost + kPixelCost);
+}
+
 double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
   const ConvShape& shape = request.shape;
   const Window& depth = shape.axes[kDepth];
@@ -158,6 +173,8 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
     const int64_t count = ceil_div(window.taps, piece.taps * window.stride);
     if (count > 1 && piece.outputs != piece.taps) return kImpossible;
     if (piece.taps > 1 && window.taps == 1) return kImpossible;
+    // Rounded rows cannot skip the zeros of so small a filter, and wide multipliers then wait for them.
+    if (window.stride > 1 && piece.taps == 2 && work.int16 && request.multiplies_wide) return kImpossible;
     const int64_t axis_phases = smaller(window.dilation, window.output);
     const int64_t per_phase = ceil_div(ceil_div(window.output, window.dilation), piece.outputs);
     tiles *= static_cast<double>(axis_phases * per_phase);
@@ -170,21 +187,26 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double cell_row = work.units * (work.int16 ? 2 : 1) * static_cast<double>(shape.axes[kWidth].stride);
   const double weights = work.groups * points * pieces * cell_height * cell_row * work.vectors / (work.int16 ? 2 : 1);
   const double run = cell_height * cell_row;
+  const double cell = cell_height * static_cast<double>(shape.axes[kWidth].stride);
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
   const bool spills = request.unit == 1 && request.panel_vectors < 4;
   const double refetch = (phases - 1) * fetch_cost(request, work, weights) / (spills ? 1 : 4);
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
-  const double transform = spills ? kSpilledTransformCost : kTransformCost;
+  const bool is_wide = request.unit == 1 && request.multiplies_wide;
+  const double transform = spills || is_wide ? kSlowTransformCost : kTransformCost;
   // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
   const double gathering = phases == 1 ? 1 : request.weights_kept ? 2 : 4;
-  const double staging = spills ? kTileStagingCost * gathering : request.unit == 1 ? kWideStagingCost : 0;
-  return product_cost(request, work, tiles, weights) + refetch +
+  const double staging = spills              ? kTileStagingCost * gathering
+                         : request.unit == 1 ? kWideStagingCost * (is_wide ? 2 : 1)
+                                             : 0;
+  const double live = work.int16 ? 1 : WinogradTiling(shape, tile).live_share();
+  return product_cost(request, work, tiles * live, weights) + refetch +
          calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +
          points * (transformed * work.rounding(run) + tiles * pieces * work.unrounding(run)) +
          transformed * input_vectors * points * (transform + kCopyCost / 2) +
          tiles * work.groups * work.vectors * points * (transform + kTileStartCost) +
-         work.pixels * work.groups * (work.finish + staging * (work.vectors + work.inputs / work.lanes));
+         work.pixels * work.groups * (work.finish + staging * (work.vectors + cell * work.inputs / work.lanes));
 }
 
 }  // namespace
@@ -196,7 +218,7 @@ Plan plan_convolution(const PlanRequest& request) {
     if (plan.cost < best.cost) best = plan;
   };
   const auto consider_products = [&](const Work& work) {
-    const double share = request.unit == 1 && !work.int16 ? share_inside(request.shape) : 1;
+    const double share = request.is_float32 && !work.int16 ? share_inside(request.shape) : 1;
     consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
     for (int tile = 0; tile < kWinogradTileCount; ++tile) {
       if ((request.winograd_tiles >> tile & 1) != 0)
@@ -207,6 +229,7 @@ Plan plan_convolution(const PlanRequest& request) {
   consider_products(work);
   consider({Algorithm::depthwise, 0, depthwise_cost(request, work)});
   consider({Algorithm::planar, 0, planar_cost(request, work)});
+  if (request.is_float32) consider({Algorithm::dots, 0, dots_cost(request, work)});
   if (request.bfloat16) consider({Algorithm::direct, 0, bfloat16_cost(request, work), false, true});
   if (request.paired && request.shape.groups == 1 && request.shape.in_channels > 0 && request.shape.out_channels > 0)
     consider({.cost = paired_cost(request, work), .paired = true});
@@ -216,7 +239,7 @@ Plan plan_convolution(const PlanRequest& request) {
 }
 
 const char* algorithm_name(const Plan& plan) {
-  static constexpr const char* kNames[] = {"direct", "depthwise", "planar"};
+  static constexpr const char* kNames[] = {"direct", "depthwise", "planar", "dots"};
   if (plan.paired) return "paired direct";
   if (plan.bfloat16) return "bfloat16 direct";
   return plan.algorithm == Algorithm::winograd ? kWinogradTiles[plan.tile].name
@@ -225,7 +248,7 @@ const char* algorithm_name(const Plan& plan) {
 
 std::vector<const char*> algorithm_names() {
   std::vector<const char*> names;
-  for (const Algorithm algorithm : {Algorithm::direct, Algorithm::depthwise, Algorithm::planar}) {
+  for (const Algorithm algorithm : {Algorithm::direct, Algorithm::depthwise, Algorithm::planar, Algorithm::dots}) {
     names.push_back(algorithm_name({algorithm}));
   }
   for (int tile = 0; tile < kWinogradTileCount; ++tile) names.push_back(algorithm_name({Algorithm::winograd, tile}));

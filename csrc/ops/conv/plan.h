@@ -8,7 +8,7 @@
 
 namespace torch_ext {
 
-enum class Algorithm : uint8_t { direct, depthwise, planar, winograd };
+enum class Algorithm : uint8_t { direct, depthwise, planar, dots, winograd };
 
 // Of a volume, in one box of Winograd tiles. Those at its ends are transformed for the next box too.
 inline constexpr int64_t kWinogradPlanes = 8;
@@ -27,6 +27,7 @@ struct PlanRequest {
   int64_t lanes = 1;
   int64_t panel_vectors = 1;  // 4 with 32 registers
   int64_t unit = 1;           // channels in one multiply
+  bool is_float32 = false;
   bool multiplies_wide = false;
   unsigned winograd_tiles = 0;  // a bit for each of kWinogradTiles that may be used
   bool weights_kept = false;    // if not, packing is part of the cost

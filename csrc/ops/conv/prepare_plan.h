@@ -14,6 +14,7 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .lanes = kernels.lanes,
           .panel_vectors = kernels.panel_vectors,
           .unit = F::kUnit,
+          .is_float32 = std::is_same_v<F, Float32>,
           .multiplies_wide = context.multiplies_wide(),
           .winograd_tiles = winograd_tiles,
           .weights_kept = problem.filter.kept != nullptr,
@@ -59,6 +60,8 @@ Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan
     layer = prepare_depthwise<F>(context, problem);
   } else if (plan.algorithm == Algorithm::planar) {
     layer = prepare_planar<F>(context, problem);
+  } else if (plan.algorithm == Algorithm::dots) {
+    if constexpr (std::is_same_v<F, Float32>) layer = prepare_dots(context, problem);
   } else if (plan.bfloat16) {
     if constexpr (std::is_same_v<F, Float32>) layer = prepare_direct<Bfloat16Pairs>(context, problem);
   } else if (plan.algorithm == Algorithm::direct) {

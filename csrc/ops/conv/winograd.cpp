@@ -114,8 +114,24 @@ class WinogradConv final : public ConvLayer<F> {
       if (point == 0) aim(job, panel, weights_->get(panel, fresh_weights));
       job.input = &transformed[point * stride + group * shape_.group_inputs()];
       multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice),
-               [&](const auto& ready) { multiply_in_chunks(ready, products_.gemm); });
+               [&](const auto& ready) { multiply_live_pixels(ready, point); });
     });
+  }
+
+  void multiply_live_pixels(GemmJob<F> job, int point) const {
+    const Extents live = tiling_.live_pixels(point);
+    if (live == tiling_.cell) return multiply_in_chunks(job, products_.gemm);
+    const int64_t cell_row = tiling_.cell[kWidth] * shape_.group_inputs();
+    const int64_t runs = live[kWidth] == tiling_.cell[kWidth] ? 1 : live[kHeight];
+    job.run_length = volume(live) / runs * shape_.group_inputs();
+    for (int64_t run = 0; run < runs; ++run) {
+      GemmJob<F> part = job;
+      part.input += run * cell_row;
+      part.weights += run * cell_row * job.weight_stride;
+      part.add_sums = run > 0;
+      if (run + 1 < runs) part.upcoming = part.weights + cell_row * job.weight_stride;
+      multiply_in_chunks(part, products_.gemm);
+    }
   }
 
   // Each point of each tile is rounded on its own, while it is still in L1. One that cannot be spoils its tiles.

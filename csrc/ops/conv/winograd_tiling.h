@@ -35,6 +35,27 @@ struct WinogradTiling {
     }
   }
 
+  // The pixels of a cell whose weights at a point are not zero. An axis's last point is its last tap, which at a stride
+  // may lie beyond the filter for some of them.
+  Extents live_pixels(int point) const {
+    constexpr int64_t kLeastRun = 32;  // channels that pay for a product of their own
+    Extents live = cell;
+    const int points = tile.horizontal.points();
+    const auto shorten = [&](int axis) {
+      live[axis] = bounded(shape.axes[axis].taps - (axes[axis].taps - 1) * cell[axis], 1, cell[axis]);
+    };
+    if (volume(pieces) > 1) return live;
+    if (point / points + 1 == tile.vertical.points()) shorten(kHeight);
+    if (point % points + 1 == points && shape.group_inputs() >= kLeastRun) shorten(kWidth);
+    return live;
+  }
+
+  double live_share() const {
+    int64_t live = 0;
+    for (int point = 0; point < tile.points(); ++point) live += volume(live_pixels(point));
+    return static_cast<double>(live) / static_cast<double>(tile.points() * volume(cell));
+  }
+
   // None if the box lies beyond the outputs of its phase.
   std::optional<WinogradBlock> block(int64_t phase, const Box& box, Range slice, const Layout& output) const {
     WinogradBlock block{.phase = {0, 0, phase / phases[kWidth], phase % phases[kWidth]},

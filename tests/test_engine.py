@@ -84,6 +84,22 @@ def test_a_sum_is_made_inside_the_concatenation_that_holds_one_of_its_terms():
     assert "copy" not in [algorithm for _, algorithm in stages_run(fast, X)]
 
 
+@pytest.mark.parametrize("returns_all", [False, True])
+def test_the_concatenations_of_a_dense_block_share_their_memory(returns_all):
+    def forward(self, x):
+        parts, joined = [self.stem(x)], []
+        for conv in self.convs:
+            joined.append(torch.cat(parts, 1))
+            parts.append(conv(joined[-1]).relu())
+        return (parts[-1], *joined) if returns_all else parts[-1]
+
+    convs = nn.ModuleList(nn.Conv2d(16 * count, 16, 3, padding=1) for count in (1, 2, 3, 4))
+    model = Lambda(forward, stem=nn.Conv2d(3, 16, 1), convs=convs)
+    fast = torch_ext.optimize(model, (X,))
+    assert_same_behaviour(fast, model, torch.randn(2, 3, 9, 13))
+    assert returns_all or "copy" not in [algorithm for _, algorithm in stages_run(fast, X)][:5]
+
+
 def test_callers_share_a_model_while_the_cache_is_cleared(fast):
     inputs = [torch.randn(1, 3, size, size) for size in range(5, 45, 2)]  # more than the plans that are kept
     expected = [fast(x) for x in inputs]

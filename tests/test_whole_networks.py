@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Lambda, assert_same_behaviour, operators_run, stages_run
+from networks import Lambda, assert_same_behaviour, operators_run, ready, stages_run
 from support import as_saved, assert_near, assert_same, scripted, traced
 from torch import nn
 
@@ -232,6 +232,58 @@ def test_a_convolution_stores_its_pixels_shuffled(target, algorithm, channels, f
     x[1, 2, 4, 5] = 1e9
     assert_same_behaviour(fast, model, x)
     assert_near(fast(x)[0], model(x)[0].detach())
+
+
+@pytest.mark.parametrize(
+    ("upsample", "options", "is_folded"),
+    [
+        ({"scale_factor": 2}, {"kernel_size": 3, "padding": 1}, True),
+        ({"scale_factor": 2, "mode": "nearest-exact"}, {"kernel_size": (5, 2), "padding": (1, 0)}, True),
+        ({"scale_factor": 2}, {"kernel_size": 3, "padding": 3}, False),
+        ({"scale_factor": 2}, {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"}, False),
+        ({"scale_factor": 2}, {"kernel_size": 3, "dilation": 2}, False),
+        ({"scale_factor": 2}, {"kernel_size": 3, "groups": 2}, False),
+        ({"scale_factor": 3}, {"kernel_size": 3}, False),
+        ({"scale_factor": 2, "mode": "bilinear"}, {"kernel_size": 3}, False),
+    ],
+)
+def test_nearest_upsampling_joins_the_convolution_after_it(upsample, options, is_folded):
+    layers = (
+        nn.Conv2d(3, 20, 1),
+        nn.Upsample(**upsample),
+        nn.Conv2d(20, 24, **options),
+        nn.BatchNorm2d(24),
+        nn.PReLU(24),
+    )
+    model, x = ready(nn.Sequential(*layers)), torch.randn(1, 3, 12, 14)
+    fast = optimize(model, (x,))
+    for each in (x, torch.randn(3, 3, 3, 7)):
+        assert_same_behaviour(fast, model, each)
+    assert ({"nearest", "linear"}.isdisjoint(algorithm for _, algorithm in stages_run(fast, x))) == is_folded
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(2, 2), (3, 1), (8, 2), (24, 3)])
+def test_group_norm_of_few_channels_on_any_threads(target, channels, groups):
+    for size in [(32, 48), (6, 5), (7, 3)]:
+        x = (torch.randn(2, channels, *size) + 30).contiguous(memory_format=torch.channels_last)
+        weight, bias, results = torch.randn(channels), torch.randn(channels), []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(functional.group_norm(x, groups, weight, bias))
+        assert_same(*results)
+        assert_near(results[0], F.group_norm(x.double(), groups, weight.double(), bias.double()))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_recurrent_layer_whose_weights_outgrow_the_cache(bidirectional):
+    model, x = nn.LSTM(8, 400, bidirectional=bidirectional).eval(), torch.randn(5, 2, 8)
+    fast, results = optimize(model, (x,)), []
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        results.append(fast(x)[0])
+        assert_same(results[-1], results[0])
+    assert_near(results[0], model(x)[0])
+    assert "torch_ext::recurrence" in operators_run(fast, x)
 
 
 @torch.no_grad()

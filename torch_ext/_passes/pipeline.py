@@ -19,6 +19,7 @@ from torch_ext._passes import (
     sink_views,
     templates,
     unread_tokens,
+    upsampling,
 )
 from torch_ext._passes.constants import fold_constants
 from torch_ext._passes.glue import lower_glue
@@ -60,6 +61,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "fuse epilogues": _by_rules(epilogues.RULES),
     "choose precision": mark_int16,  # `quantize` calibrates the graph here, and rewrites it
     # The other layers.
+    "fold upsampling": _by_rules(upsampling.RULES),
     "decompose": _by_rules(views.DECOMPOSITIONS),
     "compute sizes from inputs": compute_sizes_from_inputs,
     "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),

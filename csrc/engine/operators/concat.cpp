@@ -39,6 +39,21 @@ Dims Concat::strides(const Planner& planner, Value own) const {
   return is_broadcast ? Operator::strides(planner, own) : planner.strides_in(own, planner[model].order());
 }
 
+// An earlier concatenation of its first parts, as in a dense block, whose layers each read all that came before.
+const Concat* Concat::longest_prefix(const Planner& planner) const {
+  const Concat* longest = nullptr;
+  for (const Operator* reader : planner.source(inputs_[0]).readers) {
+    const auto* other = dynamic_cast<const Concat*>(reader);
+    if (other == nullptr || other->result >= result) continue;
+    const Values& parts = other->inputs_;
+    if (parts.size() > (longest != nullptr ? longest->inputs_.size() : 1) && parts.size() < inputs_.size() &&
+        std::equal(parts.begin(), parts.end(), inputs_.begin()) && other->only_joins(planner) &&
+        planner.axis_of(other->result, other->axis_) == planner.axis_of(result, axis_))
+      longest = other;
+  }
+  return longest;
+}
+
 // The value that may be made in a part's place: the part, or one whose slices all follow each other from there on.
 Value Concat::guest(const Planner& planner, size_t part) const {
   const auto slice_at = [&](size_t index) {
@@ -57,13 +72,17 @@ Value Concat::guest(const Planner& planner, size_t part) const {
 }
 
 void Concat::invite_operands(Planner& planner) const {
-  for (size_t part = 0; part < inputs_.size(); ++part) {
+  const Concat* const prefix = longest_prefix(planner);
+  if (prefix != nullptr) planner.invite(prefix->result, *this);
+  for (size_t part = prefix != nullptr ? prefix->inputs_.size() : 0; part < inputs_.size(); ++part) {
     if (const Value value = guest(planner, part); value != kNone) planner.invite(value, *this);
   }
 }
 
 std::optional<Tensor> Concat::place_for(Planner& planner, Value value) const {
   const int64_t axis = planner.axis_of(result, axis_);
+  if (const Concat* prefix = longest_prefix(planner); prefix != nullptr && prefix->result == value)
+    return planner.write(result).sliced(axis, 0, planner[value].sizes[axis]);
   int64_t start = 0;
   for (size_t part = 0; part < inputs_.size(); start += planner[inputs_[part++]].sizes[axis]) {
     if (guest(planner, part) == value) return planner.write(result).sliced(axis, start, planner[value].sizes[axis]);

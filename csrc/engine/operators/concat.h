@@ -17,12 +17,14 @@ class Concat : public Operator {
   Value appends_to() const override { return axis_ == 2 && kind == std::string_view("concat") ? inputs_[0] : kNone; }
 
  protected:
+  virtual bool only_joins(const Planner&) const { return true; }
   Sizes joined_sizes(const Shapes& shapes) const;
 
   const Values inputs_;
   const int64_t axis_;
 
  private:
+  const Concat* longest_prefix(const Planner& planner) const;
   Value guest(const Planner& planner, size_t part) const;
 };
 

@@ -59,8 +59,9 @@ GroupNorm GroupNormOperator::describe(const Planner& planner) const {
 }
 
 GroupNorm GroupNormOperator::connect(Planner& planner, Stage& stage) const {
-  const Tensor input = planner.read_rows(input_, 1);
   GroupNorm norm = describe(planner);
+  const Tensor input = norm.joined() > 1 ? planner.read_dense(input_, order_with_last(planner[input_].rank(), 1))
+                                         : planner.read_rows(input_, 1);
   norm.input_stride = *input.row_stride(1);
   stage.inputs = {input.address};
   stage.gate = planner.temporary(Dtype::float32, {norm.moments()}, {0}).address;

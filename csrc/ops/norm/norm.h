@@ -21,8 +21,10 @@ struct GroupNorm {
   double epsilon = 0;
   Activation activation;
 
+  // So many pixels of few channels are taken as one, to fill whole vectors. They must adjoin in the input.
+  int64_t joined() const;
   int64_t chunks() const;  // of an image's pixels, each with moments of its own
-  int64_t moments() const { return images * chunks() * 3 * channels; }
+  int64_t moments() const { return images * chunks() * 3 * joined() * channels; }
 };
 Prepared prepare_planar_group_norm(const Context& context, const GroupNorm& norm);  // contiguous, in one layer
 Prepared prepare_group_moments(const Context& context, const GroupNorm& norm);

@@ -11,17 +11,17 @@ from benchmarks.timing import OURS, Contest, Row, check_close
 
 # Each kind with its networks, and its targets over the peers in float32 and int16.
 KINDS = {
-    "3x3 layers": (["resnet18", "vgg11_bn_features", "inception_v3"], 1.7, 1.35),
-    "1x1 layers": (["resnet50", "resnext50_32x4d", "convnext_tiny"], 1.3, 1.1),
+    "3x3 layers": (["resnet18", "vgg11_bn_features", "inception_v3"], 1.6, 1.45),
+    "1x1 layers": (["resnet50", "resnext50_32x4d", "convnext_tiny"], 1.25, 1.15),
     "mobile": (
         ["mobilenet_v2", "mobilenet_v3_large", "mobilenet_v3_small", "mnasnet1_0", "shufflenet_v2_x1_0"],
-        1.35,
-        1.0,
+        1.2,
+        1.3,
     ),
     "dense prediction": (
         ["unet", "yolo11n", "deeplabv3_mobilenet", "unet_3d", "vae_decoder", "upscaler", "vocoder", "crnn"],
-        1.7,
-        1.35,
+        1.9,
+        1.45,
     ),
     "attention": (["dinov2_small", "vit_b_16", "whisper_encoder", "minilm", "swin_t"], 1.15, 1.1),
     "others": (

@@ -35,6 +35,9 @@ constexpr double kCallCost = 200;       // of one product of a Winograd point an
 constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
 
 constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, which pairs cannot hide
+// Pairs take more instructions, and so lose a tenth while another thread shares the core. They must gain enough alone.
+constexpr double kSharedCoreCost = 1.06;
+constexpr double kFewestPairedWeights = 128 << 10;
 
 constexpr double kMatrixCost = 80;        // of multiplying two matrix registers, with their loads
 constexpr double kMatrixStartCost = 300;  // for each register of sums
@@ -101,8 +104,10 @@ double paired_cost(const PlanRequest& request, const Work& work) {
   const auto run_taps = static_cast<double>(taps_per_run(request.shape));
   const double vectors = work.taps / run_taps * std::ceil(run_taps * work.inputs / work.lanes);
   const double repeats = work.outputs * work.taps > work.pixels ? 2 : 1;  // threads then share the rows
-  return direct_cost(request, work, kPairedProductCost + kPairedStartRows / work.pixels) +
-         work.pixels * (repeats * pairing_cost(vectors) + work.vectors * kUnroundCost);
+  const bool is_small = work.taps * work.inputs * work.outputs < kFewestPairedWeights;
+  if (is_small && request.forced != algorithm_name({.paired = true})) return kImpossible;
+  return kSharedCoreCost * (direct_cost(request, work, kPairedProductCost + kPairedStartRows / work.pixels) +
+                            work.pixels * (repeats * pairing_cost(vectors) + work.vectors * kUnroundCost));
 }
 
 // A matrix register is 16 pixels by 32 inputs, however few of those there are.
@@ -158,6 +163,7 @@ double dots_cost(const PlanRequest& request, const Work& work) {
 }
 
 double winograd_cost(const PlanRequest& request, const Work& work, const WinogradTile& tile) {
+  constexpr double kFewestStridedInputs = 128;
   const ConvShape& shape = request.shape;
   const Window& depth = shape.axes[kDepth];
   if (depth.stride != 1 || depth.dilation != 1) return kImpossible;
@@ -173,8 +179,10 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
     const int64_t count = ceil_div(window.taps, piece.taps * window.stride);
     if (count > 1 && piece.outputs != piece.taps) return kImpossible;
     if (piece.taps > 1 && window.taps == 1) return kImpossible;
-    // Rounded rows cannot skip the zeros of so small a filter, and wide multipliers then wait for them.
-    if (window.stride > 1 && piece.taps == 2 && work.int16 && request.multiplies_wide) return kImpossible;
+    // At a stride so small a filter saves only a third of the multiplies. Inside a network that seldom pays.
+    if (window.stride > 1 && piece.taps == 2 && (request.multiplies_wide || work.inputs < kFewestStridedInputs) &&
+        request.forced != tile.name)
+      return kImpossible;
     const int64_t axis_phases = smaller(window.dilation, window.output);
     const int64_t per_phase = ceil_div(ceil_div(window.output, window.dilation), piece.outputs);
     tiles *= static_cast<double>(axis_phases * per_phase);

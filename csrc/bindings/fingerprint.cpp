@@ -78,6 +78,7 @@ class Watched {
 
   bool is_dead() const { return storage_.expired(); }
   bool has_other_holders() const { return has_other_holders_; }
+  size_t kept() const { return checksums_.size(); }
 
   // Counts the times that the barrier was armed. It is 0 while no checksum may be kept.
   int64_t epoch(const Tensor& tensor, bool holders_are_tensors) {
@@ -151,6 +152,27 @@ uint64_t checksum_of(const Tensor& tensor) {
   return value;
 }
 
+// A network evicts all that describes its weights. These short loops have many misses in flight, where the work on one
+// tensor after another would wait for each in turn.
+void warm_descriptions(at::TensorList tensors) {
+  uint64_t sum = 0;
+  std::vector<const c10::StorageImpl*> storages;
+  storages.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    if (!tensor.is_cpu() || !tensor.has_storage()) continue;
+    storages.push_back(impl.unsafe_storage().unsafeGetStorageImpl());
+    sum += impl.version_counter().enabled() ? impl.version_counter().current_version() : 0;
+  }
+  for (const c10::StorageImpl* storage : storages) sum += storage->resizable() ? 1 : 0;
+  const CacheLock<Registry> lock;
+  for (const c10::StorageImpl* storage : storages) {
+    if (const auto found = registry().storages.find(storage); found != registry().storages.end())
+      sum += found->second.kept();
+  }
+  [[maybe_unused]] const volatile uint64_t used = sum;
+}
+
 // The caller knows that no array views these tensors' storages.
 void arm_barriers(at::TensorList tensors) {
   const CacheLock<Registry> lock;
@@ -162,6 +184,7 @@ void arm_barriers(at::TensorList tensors) {
 }  // namespace
 
 uint64_t fingerprint(at::TensorList tensors) {
+  warm_descriptions(tensors);
   Hash hash;
   for (const Tensor& tensor : tensors) {
     hash.add(tensor.key_set().raw_repr());

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "bindings/controls.h"
+#include "bindings/guard_walk.h"
 
 namespace {
 
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("storages_with_other_holders", storages_with_other_holders);
   module.def("bytes_read_for_other_holders", bytes_read_for_other_holders);
   module.def("instances_of", instances_of);
+  module.def("walk_guards", torch_ext::walk_guards);
   module.def("register_program", register_program);
   module.def("release_program", release_program);
   module.def("start_appending", start_appending);

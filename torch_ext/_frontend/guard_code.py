@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_ext._frontend.guard_scope import compiled, scope_of
 from torch_ext._frontend.guard_steps import Step
+from torch_ext._frontend.guard_walk import with_native_walks
 
 _FIRST_LINE = 4  # of the function's source, at which its steps begin
 
@@ -39,10 +40,12 @@ class Guards:
 
     def _compile(self, lines: list[str]) -> None:
         handler = f" except Exception as error: return error.__traceback__.tb_lineno - {_FIRST_LINE}"
-        source = "\n".join(["def check(L):", " inputs = set()", " try:", *(f"  {line}" for line in lines), handler])
-        exec(compile(source, "<guards>", "exec"), self._scope)
+        scope = dict(self._scope)  # a renamed copy has walks of its own
+        body = (f"  {line}" for line in with_native_walks(self._steps, lines, scope))
+        source = "\n".join(["def check(L):", " inputs = set()", " try:", *body, handler])
+        exec(compile(source, "<guards>", "exec"), scope)
         self._lines = lines
-        self.check: Callable[[dict[str, Any]], int | None] = self._scope.pop("check")
+        self.check: Callable[[dict[str, Any]], int | None] = scope.pop("check")
 
     def changed_name(self, call: dict[str, Any]) -> tuple[str, str] | None:
         """What a string was and what it is, if that is what the call fails on."""

@@ -47,6 +47,7 @@ CHECKS: dict[str, list[Any]] = {
     "TUPLE_ITERATOR_LEN": [TYPE, ("equals", "___tuple_iterator_len({})")],
     "RANGE_ITERATOR_MATCH": [TYPE, ("equals", "___normalize_range_iter({})")],
 }
+IMPLIES = [(KEY_ORDER, ("equals", "set({})")), (KEY_ORDER, ("equals", "len({})"))]
 # `process_state` covers these, or no capture runs where they would fail.
 OF_THE_PROCESS = (
     *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"),
@@ -155,7 +156,8 @@ def _walk(place: _Place, depth: int) -> Iterator[Step]:
     if access == "dict({}.__dict__)" and all(each.access.startswith("{}[") for each in place.children):
         access = "{}.__dict__"  # a class's members need not be copied to be looked up
     yield Step(depth, "go", access.replace("{}", f"v{depth - 1}", 1) if depth else access)
-    for kind, code in sorted(place.checks, key=lambda check: (check != TYPE, check)):
+    implied = {weaker for stronger, weaker in IMPLIES if stronger in place.checks}
+    for kind, code in sorted(place.checks.keys() - implied, key=lambda check: (check != TYPE, check)):
         yield Step(depth, kind, code.replace("{}", f"v{depth}"))
     for child in sorted(place.children, key=lambda each: each.access):
         yield from _walk(child, depth + 1)

@@ -120,6 +120,8 @@ GLUE = [
     "{a}.clone().index_copy_(-1, torch.arange({a}.size(-1)).flip(0)[:2], {a}[..., :2] * 2)",
     *("torch.full_like({a}, 2) - {b}", "{a}.new_ones({b}.shape) * {b}", "{a} + torch.arange({a}.size(-1)) % 3"),
     *(f"(({{a}} > 0.37).float() / ({{b}} < 0.11)).{name}()" for name in ("isnan", "isinf", "isfinite")),
+    *("torch.addcmul({a}, {b}, {a})", "torch.addcdiv({a}, {b}, {a}.abs() + 1, value=-0.3)", "F.glu({a}, 1)"),
+    "F.grid_sample({a}.repeat(1, 2, 1, 1), {b}[:, :2].movedim(1, -1).tanh() * 1.2, align_corners=False)",
     *("{a}.split([1, 3], 1)[1]", "{a}.movedim(1, -1)", "torch.einsum('...c,...d->...cd', {a}, {a})[..., :2]"),
 ]
 KINDS = [(LAYERS, 7), (GLUE, 6), (ARITHMETIC, 5), (VIEWS, 6), (WRITES, 4), (SIZES, 1), (DTYPES, 1.5), (BRANCHES, 0.5)]

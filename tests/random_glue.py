@@ -49,7 +49,7 @@ class RandomGlue:
                 for at, x in enumerate(self.values)
                 if 0 < x.dim() < 6 and 0 < x.numel() < 9000 and at not in self.inexact
             ]
-            rng.choice([*steps, self.index_copy, self.multiply, self.experts, self.attend_to_spans])(
+            rng.choice([*steps, self.index_copy, self.multiply, self.experts, self.attend_to_spans, self.grid_sample])(
                 rng.choice([*usable[-1:], rng.choice([0, *usable])])
             )
 
@@ -199,6 +199,15 @@ class RandomGlue:
             y[start:end] = x[start:end] @ matrix.float()
         ends = self.given([3], torch.int32, values=torch.tensor(bounds[1:]))
         self.add(f"grouped_linear inputs=%{at} weight=%{weight} ends=%{ends}", y, exact=False)
+
+    def grid_sample(self, at):
+        rng, x = self.rng, self.values[at]
+        if x.dtype != torch.float32 or x.dim() != 4:
+            x = self.values[at := self.given([2, rng.choice([1, 8, 37]), rng.randint(1, 6), 5], torch.float32)]
+        sizes, mode, corners = [len(x), rng.randint(1, 4), 7, 2], rng.choice(["zeros", "border"]), rng.randrange(2)
+        grid = self.given(sizes, torch.float32, values=torch.randint(-24, 25, sizes) / 16)
+        y = F.grid_sample(x, self.values[grid], padding_mode=mode, align_corners=bool(corners))
+        self.add(f"grid_sample inputs=%{at},%{grid} padding_mode={mode} align_corners={corners}", y, exact=False)
 
     def attend_to_spans(self, _):
         rng, length, packs_queries = self.rng, self.rng.choice([3, 12, 60]), self.rng.randrange(2)

@@ -226,6 +226,8 @@ _FAMILIES: list[tuple[list[Any], nodes.Rule]] = [
     (_overloads(aten.sub), _rule(NUMBERS, lambda a, b, alpha: [*a, *_scaled(b, alpha), "subtract"])),
     (_overloads(aten.rsub), _rule(NUMBERS, lambda a, b, alpha: [*b, *_scaled(a, alpha), "subtract"])),
     (_overloads(aten.mul), _rule(ANY, _call("multiply"))),
+    ([aten.addcmul.default], _rule(NUMBERS, lambda a, b, c, value: [*a, *_scaled(b, value), *c, "multiply", "add"])),
+    ([aten.addcdiv.default], _rule(REALS, lambda a, b, c, value: [*a, *_scaled(b, value), *c, "divide", "add"])),
     (_overloads(aten.div), _rule(REALS, _call("divide"))),
     (_overloads(aten.div, "Tensor_mode", "Scalar_mode"), _division),
     (_overloads(aten.floor_divide, "default", "Scalar"), _rule(INTEGERS, _call("floor_divide"))),

@@ -21,6 +21,7 @@ MODES = {
         [aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec], "linear"
     ),
 }
+FEWEST_SAMPLED_CHANNELS = 8  # with fewer, PyTorch's vectors of pixels beat our vectors of channels
 FACTOR_UNIT = 64  # the engine takes multiples of its inverse
 
 
@@ -108,5 +109,18 @@ def _channel_shuffle(node: fx.Node) -> fx.Node | None:
     return shuffled
 
 
+def _grid_sample(node: fx.Node) -> fx.Node:
+    source, grid, mode, padding, corners = nodes.arguments(node).values()
+    engine.require_float(source, grid)
+    require(len(nodes.shape(node)) == 4 and mode == 0 and padding < 2, "it is 3-D, not bilinear, or reflects")
+    require(nodes.has_fixed_size(source, 1) and nodes.shape(node)[1] >= FEWEST_SAMPLED_CHANNELS, "it has few channels")
+    padding_mode = ("zeros", "border")[padding]
+    return engine.add(node, "grid_sample", [source, grid], padding_mode=padding_mode, align_corners=corners)
+
+
 PATTERNS: nodes.Rules = {aten.reshape.default: _channel_shuffle}
-RULES: nodes.Rules = {**dict.fromkeys(MODES, _resize), aten.pixel_shuffle.default: _pixel_shuffle}
+RULES: nodes.Rules = {
+    **dict.fromkeys(MODES, _resize),
+    aten.pixel_shuffle.default: _pixel_shuffle,
+    aten.grid_sampler.default: _grid_sample,
+}

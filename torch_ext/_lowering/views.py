@@ -225,6 +225,15 @@ def _narrow(node: fx.Node) -> fx.Node | None:
     )
 
 
+def _glu(node: fx.Node) -> fx.Node | None:
+    source, dim = nodes.arguments(node).values()
+    if not (engine.is_float(source) and nodes.has_sure_rank(node) and nodes.has_fixed_size(source, dim)):
+        return None
+    half, like = int(nodes.shape(node)[dim]), {"sizes": nodes.shape(node), "of": node}
+    values, gates = (nodes.add_helper(node, aten.slice.Tensor, source, dim, at, at + half, **like) for at in (0, half))
+    return nodes.add(node, aten.mul.Tensor, values, nodes.add_helper(node, aten.sigmoid.default, gates, **like))
+
+
 def without_empty_parts(node: fx.Node) -> fx.Node | None:
     """A cache begins as a vector with no elements, which `cat` ignores."""
     sources, dim = nodes.arguments(node).values()
@@ -248,5 +257,6 @@ DECOMPOSITIONS: nodes.Rules = {
     operator.getitem: _piece,
     aten.stack.default: _stack,
     aten.narrow.default: _narrow,
+    aten.glu.default: _glu,
     **dict.fromkeys([aten.cat.default, aten.concat.default, aten.concatenate.default], without_empty_parts),
 }

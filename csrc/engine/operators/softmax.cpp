@@ -20,7 +20,11 @@ class SoftmaxOperator final : public Operator {
 
   void prepare(Planner& planner) const override {
     const int64_t axis = planner.axis_of(input_, axis_);
-    Tensor input = planner.context().strict ? planner.read_rows(input_, axis) : planner.read(input_);
+    // Few columns would leave most of a vector empty, which costs more than a copy.
+    constexpr int64_t kFewestColumns = 8, kLongRow = 32;
+    Tensor input = planner.read(input_);
+    if (planner.context().strict || (input.strides[axis] < kFewestColumns && input.sizes[axis] >= kLongRow))
+      input = planner.read_rows(input_, axis);
     const int64_t length = input.sizes[axis];
     Softmax softmax{input.elements() / length, length};
     if (const auto stride = input.row_stride(axis)) {

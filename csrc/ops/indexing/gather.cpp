@@ -3,29 +3,60 @@
 #include <cstring>
 #include <string>
 
+#include "base/memory.h"
 #include "ops/tiles.h"
 
 namespace torch_ext {
 namespace {
 
 constexpr int64_t kTileBytes = 16 << 10;
+constexpr int64_t kNoRow = INT64_MIN;  // the offset for an index that gives zeros
 
-// Null for an index that gives zeros.
-const std::byte* find_row(const Gather& p, const Buffers& buffers, const Tiles::Offsets& at) {
-  int64_t offset = at[1];
-  for (size_t i = 0; i < p.indices.size(); ++i) {
-    const Gather::Index& own = p.indices[i];
-    const int64_t given = own.dtype == Dtype::int64 ? static_cast<const int64_t*>(buffers.inputs[i + 1])[at[i + 2]]
-                                                    : static_cast<const int32_t*>(buffers.inputs[i + 1])[at[i + 2]];
-    const int64_t index = given < 0 && p.out_of_range == OutOfRange::wraps_once ? given + own.limit : given;
-    if (index < 0 || index >= own.limit) {
-      if (p.out_of_range == OutOfRange::gives_zeros) return nullptr;
+// Moves each of `count` offsets along one dimension of the data.
+template <class T>
+void add_index(const Gather::Index& own, OutOfRange rule, const T* indices, int64_t stride, int64_t* offsets,
+               int64_t count) {
+  const int64_t limit = own.limit, step = own.data_stride, turn = rule == OutOfRange::wraps_once ? limit : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t given = indices[i * stride];
+    const int64_t index = given < 0 ? given + turn : given;
+    if (index >= 0 && index < limit) [[likely]] {
+      offsets[i] += index * step;
+    } else if (rule == OutOfRange::gives_zeros) {
+      offsets[i] = kNoRow;  // later steps leave it negative
+    } else {
       throw std::out_of_range("index out of range: " + std::to_string(given) +
-                              " is out of bounds for a dimension of size " + std::to_string(own.limit));
+                              " is out of bounds for a dimension of size " + std::to_string(limit));
     }
-    offset += index * own.data_stride;
   }
-  return static_cast<const std::byte*>(buffers.inputs[0]) + offset * p.element_bytes;
+}
+
+// One row of a tile: first all its offsets, an index at a time, and then all its copies.
+void gather_columns(const Gather& p, const Tiles& tiles, const Buffers& buffers, const Tiles::Offsets& at,
+                    int64_t* offsets, int64_t count) {
+  const auto add_indices = [&](bool are_shared, int64_t* to) {
+    for (int64_t i = 0; i < std::ssize(p.indices); ++i) {
+      const int64_t stride = tiles.column_stride(i + 2);
+      if ((stride == 0) != are_shared) continue;
+      const auto add = [&](const auto* indices) {
+        add_index(p.indices[i], p.out_of_range, indices + at[i + 2], stride, to, are_shared ? 1 : count);
+      };
+      p.indices[i].dtype == Dtype::int64 ? add(static_cast<const int64_t*>(buffers.inputs[i + 1]))
+                                         : add(static_cast<const int32_t*>(buffers.inputs[i + 1]));
+    }
+  };
+  int64_t first = at[1];
+  add_indices(true, &first);
+  for (int64_t i = 0, stride = tiles.column_stride(1); i < count; ++i) offsets[i] = first + i * stride;
+  add_indices(false, offsets);
+
+  const auto copy = [&, element = p.element_bytes, stride = tiles.column_stride(0) * p.element_bytes](auto bytes) {
+    const auto* const data = static_cast<const std::byte*>(buffers.inputs[0]);
+    std::byte* to = static_cast<std::byte*>(buffers.output) + at[0] * element;
+    for (int64_t i = 0; i < count; ++i, to += stride)
+      offsets[i] >= 0 ? std::memcpy(to, data + offsets[i] * element, bytes) : std::memset(to, 0, bytes);
+  };
+  p.row_bytes == sizeof(float) ? copy(std::integral_constant<size_t, sizeof(float)>{}) : copy(p.row_bytes);
 }
 
 }  // namespace
@@ -38,18 +69,14 @@ Prepared prepare_gather(const Context& context, Gather gather) {
   const double work = static_cast<double>(product_of(gather.sizes)) * (8 + static_cast<double>(gather.row_bytes) / 16);
   auto run = [p = std::move(gather), tiles = std::move(tiles)](Range items, const Buffers& buffers) {
     const int64_t operands = std::ssize(p.indices) + 2;
+    const Scratch<int64_t> offsets(tiles.largest().columns);
     for (int64_t item = items.begin; item < items.end; ++item) {
       Tiles::Offsets corner;
       const Tile tile = tiles.find(item, corner);
       for (int64_t row = 0; row < tile.rows; ++row) {
         Tiles::Offsets at{};
         for (int64_t i = 0; i < operands; ++i) at[i] = corner[i] + row * tiles.row_stride(i);
-        for (int64_t column = 0; column < tile.columns; ++column) {
-          std::byte* const to = static_cast<std::byte*>(buffers.output) + at[0] * p.element_bytes;
-          const std::byte* const from = find_row(p, buffers, at);
-          from != nullptr ? std::memcpy(to, from, p.row_bytes) : std::memset(to, 0, p.row_bytes);
-          for (int64_t i = 0; i < operands; ++i) at[i] += tiles.column_stride(i);
-        }
+        gather_columns(p, tiles, buffers, at, offsets.data(), tile.columns);
       }
     }
   };

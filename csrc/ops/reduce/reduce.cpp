@@ -44,7 +44,16 @@ void find_extremes(const Reduce& p, const T* input, void* output, int64_t first,
   std::array<int64_t, kColumns> places;
   std::copy_n(input, columns, best.begin());
   std::fill_n(places.begin(), columns, 0);
+  const bool gives_values = p.reduction == Reduction::max || p.reduction == Reduction::min;
   for (int64_t i = 1; i < p.length; ++i) {
+    if (gives_values && columns > 1) {  // without a branch, the columns become vectors
+      for (int64_t c = 0; c < columns; ++c) {
+        const T value = input[i * p.inner + c];
+        // NOLINTNEXTLINE(misc-redundant-expression,readability-implicit-bool-conversion)
+        best[c] = (Largest ? value > best[c] : value < best[c]) | (value != value) ? value : best[c];
+      }
+      continue;
+    }
     for (int64_t c = 0; c < columns; ++c) {
       const T value = input[i * p.inner + c];
       // NOLINTNEXTLINE(misc-redundant-expression)
@@ -53,7 +62,7 @@ void find_extremes(const Reduce& p, const T* input, void* output, int64_t first,
       places[c] = i;
     }
   }
-  if (p.reduction == Reduction::max || p.reduction == Reduction::min) {
+  if (gives_values) {
     std::copy_n(best.begin(), columns, static_cast<T*>(output) + first);
   } else {
     std::copy_n(places.begin(), columns, static_cast<int64_t*>(output) + first);

@@ -308,3 +308,33 @@ class Scattered(Excited):
 
 
 MODELS["scattered"] = Scattered
+
+
+class Biased(nn.Module):
+    """It keeps a table that it makes from its weights. Its stored state_dict holds a graph for each layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 1)
+        self.biases, self.tables = nn.Parameter(torch.randn(3)), {}
+
+    def forward(self, x):
+        if "cpu" not in self.tables:
+            self.tables["cpu"] = self.biases[torch.arange(8) % 3, None, None]
+        return self.last(self.first(x) + self.tables["cpu"])
+
+
+class WithoutAutocast(nn.Module):
+    """Its stored state_dict holds a graph for each layer too."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        with torch.autocast("cpu", enabled=False):
+            return self.last(x @ x.mT)
+
+
+MODELS |= {"biased": Biased, "without_autocast": WithoutAutocast}

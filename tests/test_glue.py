@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from graph_fuzz import GLUE
 from networks import Lambda, assert_same_behaviour, operators_run, ready, stages_run
-from saved_models import AnchorFree
+from saved_models import AnchorFree, Biased, WithoutAutocast
 from support import as_saved, assert_near
 from torch import nn
 
@@ -34,6 +34,18 @@ def test_an_operator_between_layers_costs_no_return_to_pytorch(step):
     for x in (X, OTHER):
         assert_same_behaviour(fast, model, x)
     assert_is_one_call(fast, X)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_grid_may_hold_any_value(padding_mode, align_corners):
+    options = {"padding_mode": padding_mode, "align_corners": align_corners}
+    model = Lambda(lambda self, call: F.grid_sample(self.a(call[0]), call[1].float(), **options), a=nn.Conv2d(4, 20, 1))
+    points = torch.tensor([-1, 1, 0.3, -1.1, 1.1, 1e30, -3e9, torch.inf, -torch.inf, torch.nan])
+    grid = torch.cartesian_prod(points, points).view(1, 10, 10, 2).expand(2, -1, -1, -1)
+    fast = optimize(model, (call := (X, grid),))
+    assert_near(fast(call), model(call), 1e-5)
+    assert "torch_ext::grid_sample" in operators_run(fast, call)
 
 
 class Encoder(nn.Module):
@@ -102,6 +114,44 @@ def test_what_is_kept_for_a_size_but_depends_on_more_stays_in_python(refresh):
     model = Lambda(forward, a=nn.Conv2d(4, 4, 1))
     model.shape, model.kept = None, torch.empty(0)
     assert "The model stays in Python" in report(optimize(model, (X,)))
+
+
+@pytest.mark.parametrize("architecture", [Biased, WithoutAutocast])
+def test_a_copy_is_one_call_though_the_model_fills_a_table_or_turns_autocast_off(architecture):
+    model = architecture().eval()
+    fast = optimize(model, (torch.randn(1, 3, 8, 8),))
+    assert_same_behaviour(fast, model, x := torch.randn(2, 3, 9, 12))
+    assert_is_one_call(fast, x)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [lambda x: x.mean(), lambda x: torch.rand(()), lambda x: torch.tensor(x.size(-1) + 0.0), lambda x: x.size(0)],
+    ids=["values", "noise", "size", "batch"],
+)
+def test_what_the_first_call_decides_stays_in_python(fill):
+    def forward(self, x):
+        if self.kept is None:
+            self.kept = fill(x)
+        return self.a(x) + self.kept
+
+    model = Lambda(forward, a=nn.Conv2d(4, 4, 1))
+    model.kept = None
+    assert "The model stays in Python" in report(optimize(model, (X,)))
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_copy_keeps_autocast_where_pytorch_would_notice_it(enabled):
+    def forward(self, x):
+        y = self.a(x)
+        with torch.autocast("cpu", enabled=enabled):
+            return torch.linalg.multi_dot([y.float()[0, 0], x[0, 0].T])
+
+    model = Lambda(forward, a=nn.Conv2d(4, 4, 1))
+    fast = optimize(model, (X,))
+    assert "The model stays in Python" in report(fast) and "autocast" in report(fast)
+    with torch.autocast("cpu"):
+        assert fast(X).dtype == model(X).dtype
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh(), nn.Mish(), nn.ELU(), nn.PReLU(), nn.PReLU(24, 0.4)], ids=str)

@@ -334,6 +334,47 @@ def test_a_recurrent_layer_takes_any_length_after_one_capture(kind, options):
     assert len(fast._torch_ext.statistics.graphs) == 1 and "stays in Python" not in report(fast)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block[0], "dilation", (2, 2)),
+        lambda block: setattr(block[0], "padding_mode", "reflect"),
+        lambda block: setattr(block[0], "bias", None),
+        lambda block: setattr(block[1], "eps", 0.5),
+        lambda block: setattr(block[2], "min_val", -1.0),
+        lambda block: setattr(block[2], "forward", torch.neg),
+        lambda block: setattr(block[2], "__class__", nn.Tanh),
+        lambda block: block[1].register_forward_hook(lambda _, x, y: -y),
+        lambda block: block.append(nn.Sigmoid().eval()),
+        lambda block: block._modules.update({"0": block._modules.pop("0")}),
+        lambda block: block.pop(1),
+    ],
+)
+@torch.no_grad()
+def test_a_change_deep_inside_a_model_is_followed(change):
+    blocks = (nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU6()) for _ in range(2))
+    model, x = ready(nn.Sequential(*blocks)), torch.randn(1, 4, 9, 9)
+    fast = optimize(copy.deepcopy(model), (x,), inplace=True)
+    before = fast(x)
+    for each in (model, fast):
+        change(each[1])
+    assert_same_behaviour(fast, model, x)
+    assert before.shape != fast(x).shape or not torch.allclose(before, fast(x))
+
+
+@torch.no_grad()
+def test_a_check_of_a_whole_tensor_stays_in_the_graph_and_still_raises():
+    def forward(self, call):
+        torch._check_tensor_all(call[1].sum() == call[0].size(0))
+        return self.a(call[0])
+
+    model, x = Lambda(forward, a=nn.Linear(8, 8)), torch.randn(5, 8)
+    fast = optimize(copy.deepcopy(model), inplace=True, fallback="error")
+    assert_same_behaviour(fast, model, (x, torch.tensor([2, 3])))
+    with pytest.raises(RuntimeError, match="Expected cond to be True"):
+        fast((x, torch.tensor([3, 3])))
+
+
 @pytest.mark.parametrize("enabled", [False, True])
 def test_only_autocast_that_is_on_leaves_a_layer_to_pytorch(enabled):
     def forward(self, x):

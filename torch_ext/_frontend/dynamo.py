@@ -21,7 +21,7 @@ from torch_ext._frontend.differentiable import check_gradient, needs_gradient, w
 from torch_ext._frontend.dynamo_frame import TracedFrame
 from torch_ext._frontend.fast_paths import DECOMPOSED
 from torch_ext._frontend.free_sizes import FreeSizes
-from torch_ext._frontend.graphs import plain_graph, without_identities
+from torch_ext._frontend.graphs import AUTOCAST, plain_graph, turns_autocast_on, without_identities
 from torch_ext._frontend.padded_encoders import zero_padding_in_graph
 from torch_ext._frontend.process import for_inference, our_turn, quietly, replaced_here
 from torch_ext._frontend.repeats import RepeatedFakes, RepeatedNodes, RepeatedSizes
@@ -45,7 +45,6 @@ RESHAPES_IN_PLACE = (
     "as_strided_",
 )
 UNROLLED = (torch.gru, torch.rnn_tanh, torch.rnn_relu)  # over time, on fake tensors, which fixes the length
-AUTOCAST = (compat.enter_autocast, compat.exit_autocast)
 
 
 @dataclass
@@ -118,27 +117,39 @@ def _run_fake(sizes: FreeSizes, repeats: Any, target: Any, args: Any, kwargs: An
     return repeats(target, args, kwargs, partial(sizes.in_general, target, args, run))
 
 
+def _check_tensors_in_the_graph(graph: fx.Graph) -> None:
+    """transformers checks that all of a tensor is true by reading that in Python. An operator raises just as well."""
+    for check in graph.find_nodes(op="call_function", target=compat.check):
+        item: Any = check.args[0] if check.args else None
+        if getattr(item, "target", None) == "item" and len(item.users) == 1 and item.args[0].target == "_is_all_true":
+            truth = item.args[0]
+            truth.target = "all"
+            check.target, check.args, check.kwargs = compat.assert_async, (truth,), {}
+            graph.erase_node(item)
+
+
 @contextlib.contextmanager
 def tracing_with(sizes: FreeSizes) -> Iterator[None]:
     """While Dynamo traces in our turn."""
     run_node, repeats = compat.dynamo_utils.run_node, RepeatedFakes()
+    usual_asserts = compat.output_graph.insert_deferred_runtime_asserts
 
     def run(tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
         usual = partial(run_node, tracer, node, nnmodule=module)
         is_call = node.op in ("call_function", "call_method")
         return _run_fake(sizes, repeats, node.target, args, kwargs, usual) if is_call else usual(args, kwargs)
 
+    def add_asserts(module: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+        _check_tensors_in_the_graph(module.graph)
+        usual_asserts(module, *args, **kwargs)
+
     with (
+        replaced_here(compat.output_graph, "insert_deferred_runtime_asserts", add_asserts),
         replaced_here(compat.dynamo_utils, "run_node", run),
         replaced_here(compat.TensorVariable, "call_method", RepeatedSizes().call_method),
         sizes.applied(),
     ):
         yield
-
-
-def _turns_autocast_on(node: fx.Node) -> bool:
-    """The arguments are a device, a dtype and `enabled`."""
-    return node.target is compat.enter_autocast and node.args[2:3] != (False,)
 
 
 def _is_weight(node: fx.Node, example: Any, arguments: tuple[str, ...], assigned: set[str]) -> bool:
@@ -276,7 +287,7 @@ def trace(
     if torch.nn.TransformerEncoder.forward.__code__ in frame.codes:
         zero_padding_in_graph(module, examples, frame.objects.values())
     placeholders = module.graph.find_nodes(op="placeholder")
-    if torch.is_autocast_enabled("cpu") or any(map(_turns_autocast_on, module.graph.nodes)):
+    if torch.is_autocast_enabled("cpu") or any(map(turns_autocast_on, module.graph.nodes)):
         raise NotCapturable("it runs under autocast")
     if any(isinstance(x, Tensor) and (type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu) for x in examples):
         raise NotCapturable("it takes a tensor of a subclass, or on another device")

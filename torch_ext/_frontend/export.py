@@ -14,12 +14,12 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental import proxy_tensor
 
 from torch_ext import _torch_compat as compat
-from torch_ext._frontend.graphs import plain_graph, without_identities
+from torch_ext._frontend.graphs import AUTOCAST, plain_graph, without_identities
 from torch_ext._frontend.guards import SizeLog, SizeRules, size_rules
 from torch_ext._frontend.interface import Interface, with_slots
 from torch_ext._frontend.observe import cloned
 from torch_ext._frontend.padded_encoders import zero_padding_while_exporting
-from torch_ext._frontend.process import quietly
+from torch_ext._frontend.process import quietly, replaced_here
 from torch_ext._frontend.seeding import evaluate_seeded
 from torch_ext._frontend.state import CallTrace, Snapshot
 from torch_ext._frontend.substitute import SLICERS, Substitution, is_decomposition, symbolic_len
@@ -36,6 +36,7 @@ class Capture:
     interface: Interface
     rules: SizeRules
     trace: CallTrace
+    without_autocast: set[str]  # the origins of the nodes for which the model turns it off
     dtypes: dict[int, list[torch.dtype]] = field(default_factory=dict)  # for the inputs that take only some
     layouts: dict[int, list[int]] = field(default_factory=dict)  # for the inputs that take only one order
 
@@ -91,14 +92,23 @@ def _layer_of(node: fx.Node) -> str:
     return paths[-1].removeprefix("model").removeprefix(".") if paths else ""
 
 
-def _graph_of(program: ExportedProgram) -> fx.Graph:
+def _inside_autocast_blocks(graph: fx.Graph) -> Iterator[fx.Node]:
+    depth = 0
+    for node in graph.nodes:
+        depth += (node.target is compat.enter_autocast) - (node.target is compat.exit_autocast)
+        if depth and node.target not in AUTOCAST:
+            yield node
+
+
+def _graph_of(program: ExportedProgram) -> tuple[fx.Graph, set[str]]:
     values = {**program.state_dict, **program.constants}
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     paths = {node: spec.target for node, spec in inputs if spec.kind != InputKind.USER_INPUT}
     graph, made = plain_graph(program.graph, {node: values[path] for node, path in paths.items()}, _layer_of)
     for node, path in paths.items():
         facts(made[node]).path, facts(made[node]).learned = path, path in program.state_dict
-    return without_identities(graph)
+    without_autocast = {facts(made[node]).origin for node in _inside_autocast_blocks(program.graph)}
+    return without_identities(graph), without_autocast
 
 
 def _keeps_all(node: fx.Node) -> bool:
@@ -152,22 +162,23 @@ def _export(
     tensors: list[Tensor],
     free: set[tuple[int, int]],
     log: SizeLog,
-) -> tuple[fx.Graph, SizeRules]:
+) -> tuple[fx.Graph, SizeRules, set[str]]:
     # Fresh tensors: export would treat one that is passed twice as one input, and guard on odd strides.
     examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
     shapes = tuple(
         {dim: Dim.AUTO for dim in range(x.dim()) if (index, dim) in free and x.size(dim) > 1}
         for index, x in enumerate(examples)
     )
-    with quietly(), _without_needless_work():
+    in_line = replaced_here(compat.autocast_pass, "replace_autocast_with_hop_pass", lambda *unchanged: unchanged)
+    with quietly(), _without_needless_work(), in_line:
         program = torch.export.export(flat, examples, dynamic_shapes=(shapes,), strict=False)
         rules = size_rules(log, dict(zip(names, given, strict=True)), examples)
     if rules is None:
         raise NotCapturable("forward branches on the batch size")
-    graph = _graph_of(program)
+    graph, without_autocast = _graph_of(program)
     if log.leaves_slices_free:
         _doubt_sizes_behind_slices(graph)
-    return graph, rules
+    return graph, rules, without_autocast
 
 
 def _tensors_of(model: torch.nn.Module) -> Iterator[Tensor]:
@@ -212,7 +223,8 @@ def capture(
     reason = "its graph gave another result than the module itself"
     for (tensors, dims), log in _with_logs(attempts):
         try:
-            graph, rules = _export(_Flat(model, interface, log, trace), interface.names, given, tensors, dims, log)
+            flat = _Flat(model, interface, log, trace)
+            graph, rules, without_autocast = _export(flat, interface.names, given, tensors, dims, log)
         except (TooMuchArithmetic, _ChangesState):
             raise
         except Exception as error:  # export fails with many types, the model's own among them
@@ -229,5 +241,5 @@ def capture(
         except (RuntimeError, IndexError) as error:
             reason = first_line(error)
             continue
-        yield Capture(model, graph, interface, rules, trace)
+        yield Capture(model, graph, interface, rules, trace, without_autocast)
     raise NotCapturable(reason)

@@ -22,7 +22,13 @@ DROPOUTS = tuple(
 )
 # Checks of what export assumed. The size rules replace them.
 EXPORT_CHECKS = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+AUTOCAST = (compat.enter_autocast, compat.exit_autocast)
 NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def turns_autocast_on(node: fx.Node) -> bool:
+    """The arguments are a device, a dtype and `enabled`."""
+    return node.target is compat.enter_autocast and node.args[2:3] != (False,)
 
 
 def _describe(node: fx.Node, traced: fx.Node) -> None:
@@ -63,6 +69,10 @@ def plain_graph(
         elif node.op == "output":
             graph.output(list(fx.map_arg(node.args[0], made.__getitem__)))
             continue
+        elif turns_autocast_on(node):
+            raise NotCapturable("forward turns autocast on")
+        elif any(node.target is each for each in AUTOCAST):
+            continue
         elif node.target is RELABEL:
             made[node] = made[node.all_input_nodes[0]]
         elif node.op == "call_function" and not isinstance(node.target, compat.HigherOrderOperator):
@@ -71,7 +81,7 @@ def plain_graph(
             made[node] = graph.call_function(target, args, {name: _as_lists(each) for name, each in kwargs.items()})
             _note_work(made[node], node)
         else:
-            raise NotCapturable("forward uses autocast, grad mode or control-flow operators")
+            raise NotCapturable("forward changes the grad mode, or uses control-flow operators")
         _describe(made[node], node)
         facts(made[node]).layer, facts(made[node]).origin = layer_of(node), made[node].name
     return graph, made

@@ -1,6 +1,7 @@
-"""Finds the attributes in which a model keeps what it has computed for the latest input size, as detectors do.
+"""Finds the attributes in which a model keeps what it has computed for the latest input size, or from its weights.
 
-Such a model gives the same results if it forgets them after each call. It then has no state, and can be one graph.
+Detectors do the first, and LeViT the second. Such a model gives the same results if it forgets them after each call. It
+then has no state, and can be one graph.
 """
 
 import contextlib
@@ -63,15 +64,23 @@ def _same(a: list[Any], b: list[Any]) -> bool:
 
 def _forgetter(model: Module, call: Call) -> _Forget | None:
     others, keeping = list(_larger_calls(model, call)), independent_copy(model)
+    before = Snapshot(keeping)
     run_example(keeping, *call)
-    changed: set[Any] = set()
+    filled, changed = before.changed(), set[Any]()
     for other in others:
         before = Snapshot(keeping)
         run_example(keeping, *other)
         changed |= set(before.changed())
-    if not changed:
+    first = {
+        (path, name): getattr(model.get_submodule(path), name) for path, name in filled if (path, name) not in changed
+    }
+    if not (changed or first) or not all(
+        isinstance(leaf, bool | None) for leaf in pytree.tree_leaves([*first.values()])
+    ):
         return None
-    forget = _Forget({(path, name): _blank(getattr(keeping.get_submodule(path), name)) for path, name in changed})
+    forget = _Forget(
+        first | {(path, name): _blank(getattr(keeping.get_submodule(path), name)) for path, name in changed}
+    )
     keeping, forgetting = independent_copy(model), independent_copy(model)
     varied = pytree.tree_map_only(Tensor, _with_other_values, call)
     # What it keeps must depend on the latest size alone: not on values, nor on the calls before.

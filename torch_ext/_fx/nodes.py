@@ -91,7 +91,9 @@ def is_custom(node: fx.Node) -> bool:
 def may_refuse_values(name: str) -> bool:
     """True for the operators and functions that raise for some values, such as an index that is out of range."""
     return (
-        re.match(r"_?(linalg_|cholesky|inverse|embedding|index|gather|scatter|take|one_hot|multinomial)", name)
+        re.match(
+            r"_?(assert_async|linalg_|cholesky|inverse|embedding|index|gather|scatter|take|one_hot|multinomial)", name
+        )
         is not None
     )
 

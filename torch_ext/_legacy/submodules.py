@@ -1,4 +1,4 @@
-"""Loads the `state_dict` of a module that format version 2 left in Python, and that is now one graph.
+"""Loads the `state_dict` of a module that an earlier release left in Python, and that is now one graph.
 
 Such a file holds every weight of the original module, so ours becomes that again, around its optimized submodules.
 """
@@ -68,7 +68,8 @@ def accept_old_submodules(result: Module, whole: ModelCopy, precision: Precision
         sizes = {
             size for node in compiled.capture.graph.nodes for size in nodes.shape(node) if not nodes.is_fixed(size)
         }
-        was_split = compiled.forgets or any(terms(size) > LONGEST_SIZE for size in sizes)
+        is_tangled = any(terms(size) > LONGEST_SIZE for size in sizes)
+        was_split = compiled.forgets or compiled.capture.without_autocast or is_tangled
         if name or was_split:
             model, call = None if name else _hollow(whole.model), cloned(compiled.example) if was_split else None
             vars(result.get_submodule(name))["_replacement"] = _Restorer(model, call, precision, build)

@@ -50,7 +50,7 @@ class Compiled:
     architecture: str
     example: tuple[tuple[Any, ...], dict[str, Any]]
     quantized: bool = False
-    forgets: bool = False  # what the model keeps for its latest size
+    forgets: bool = False  # what the model keeps from one call for the next
 
     def module(self, rounds: bool) -> OptimizedModule:
         graph, buffers = stored(self.finished, checks_of(self.capture), self.architecture, self.quantized)
@@ -113,6 +113,14 @@ def _reproduces(raw: Capture, compiled: Compiled, args: tuple[Any, ...], kwargs:
     return agree(evaluate_seeded(raw.graph, cloned(raw.interface.tensors(args, kwargs))), with_slots(expected)[1])
 
 
+def _check_autocast_cannot_reach(raw: Capture, finished: fx.Graph) -> None:
+    """A graph has no blocks that turn the caller's autocast off. Our operators ignore it, but PyTorch's do not."""
+    for node in finished.nodes:
+        is_left = report.does_work(node) and not nodes.is_ours(node) and not nodes.has_tag(node, torch.Tag.pointwise)
+        if is_left and facts(node).origin in raw.without_autocast:
+            raise NotCapturable(f"it turns autocast off around {nodes.label(node)}, which PyTorch runs")
+
+
 def compile_module(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
     interface = Interface(module, args, kwargs)
     expected, trace = check_repeatable(module, args, kwargs)
@@ -130,6 +138,7 @@ def compile_module(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
             )
             if _reproduces(raw, compiled, args, kwargs, expected):
                 break
+        _check_autocast_cannot_reach(raw, compiled.finished)
         unsound = probe(module, raw, given, _copies_that_matter(raw.graph, compiled.finished))
         if variable := before.first_change():
             raise NotCapturable(f"it changes '{variable}' in forward, for other inputs than the example")

@@ -60,7 +60,7 @@ class Work:
         )
 
 
-def _does_work(node: fx.Node) -> bool:
+def does_work(node: fx.Node) -> bool:
     schema = compat.schema_of(node.target)
     return schema is not None and any(
         str(value.type) in ("Tensor", "List[Tensor]") and (value.alias_info is None or value.alias_info.is_write)
@@ -79,7 +79,7 @@ def work_of(graph: fx.Graph, prefix: str) -> Work:
         if nodes.is_ours(node):
             work.ours += count + (0 if engine.kind(node) in VIEWS else elements)
             work.has_our_layers |= count > 0
-        elif _does_work(node):
+        elif does_work(node):
             work.add_left(nodes.layer_path(prefix, node), *_why_left(node), count, count + elements)
     return work
 
@@ -96,7 +96,7 @@ def _label(node: fx.Node) -> str:
 
 def describe(name: str, graph: fx.Graph, accepts: str, rounds: bool, prefix: str = "") -> list[str]:
     """Of a finished graph. `prefix` completes the paths of the graph's layers."""
-    left = Counter(_why_left(node) for node in graph.nodes if _does_work(node) and not nodes.is_ours(node))
+    left = Counter(_why_left(node) for node in graph.nodes if does_work(node) and not nodes.is_ours(node))
     precision = ", in int16 where that is faster" if rounds and any(facts(node).int16 for node in graph.nodes) else ""
     lines = [f"{name or 'The model'} runs as one graph, for {accepts}.", f"  On torch_ext{precision}:"]
     ours = [node for node in graph.nodes if nodes.is_ours(node) and not aliases.parents(node)]

@@ -28,11 +28,12 @@ constexpr double kLaneSumCost = 3;
 constexpr double kPixelCost = 16;     // of finishing a pixel on its own
 constexpr double kTileStartCost = 3;  // for each accumulator
 
-constexpr double kRoundCost = 8;        // of a vector of inputs, to int16
-constexpr double kSectionCost = 6;      // of finding the step of a rounded section
-constexpr double kUnroundCost = 3;      // for each accumulator and section
-constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
-constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
+constexpr double kRoundCost = 8;          // of a vector of inputs, to int16
+constexpr double kSectionCost = 6;        // of finding the step of a rounded section
+constexpr double kUnroundCost = 3;        // for each accumulator and section
+constexpr double kCallCost = 200;         // of one product of a Winograd point and a panel, however small
+constexpr double kGroupCallCost = 300;    // the same, where it reads only a part of each row
+constexpr double kNarrowGroupCost = 1.3;  // of Winograd over its estimate, where a group is at most one vector
 
 constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, which pairs cannot hide
 // Pairs take more instructions, and so lose a tenth while another thread shares the core. They must gain enough alone.
@@ -228,9 +229,10 @@ Plan plan_convolution(const PlanRequest& request) {
   const auto consider_products = [&](const Work& work) {
     const double share = request.is_float32 && !work.int16 ? share_inside(request.shape) : 1;
     consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
+    const double scale = request.is_float32 && work.groups > 1 && work.inputs <= work.lanes ? kNarrowGroupCost : 1;
     for (int tile = 0; tile < kWinogradTileCount; ++tile) {
       if ((request.winograd_tiles >> tile & 1) != 0)
-        consider({Algorithm::winograd, tile, winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
+        consider({Algorithm::winograd, tile, scale * winograd_cost(request, work, kWinogradTiles[tile]), work.int16});
     }
   };
   const Work work(request, false);

@@ -108,7 +108,7 @@ class RepeatedSizes:
 
     def call_method(self, tensor: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
         is_shape = name == "size" and not args and not kwargs and type(tensor) is compat.TensorVariable
-        fake = tensor.as_proxy().node.meta.get("example_value") if is_shape else None
+        fake: Any = tensor.as_proxy().node.meta.get("example_value") if is_shape else None
         if not _is_plain(fake) or frame.symbolic_torch_function_state.in_torch_function_mode():
             return self._read(tensor, frame, name, args, kwargs)
         key = frame.output.current_tracer, _outline(tuple(fake.shape), [])

@@ -11,7 +11,6 @@ from torch_ext import _torch_compat as compat
 from torch_ext._fx import nodes
 from torch_ext._fx.facts import Memory, facts
 from torch_ext._fx.layouts import memory_order, storages
-from torch_ext._torch_compat import pytree
 
 aten = torch.ops.aten
 # These can return their argument or a view of it, though their schemas do not say so.
@@ -73,7 +72,7 @@ def may_view_a_constant(node: fx.Node) -> bool:
         return True
     schema = compat.schema_of(source.target)
     is_view = schema is not None and any(value.alias_info is not None for value in schema.returns)
-    holds_constant = any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(dict(source.kwargs)))
+    holds_constant = any(isinstance(leaf, Tensor) for leaf in nodes.leaves(source.kwargs))
     return holds_constant and (is_view or is_undeclared(source))
 
 

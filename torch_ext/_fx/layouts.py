@@ -16,6 +16,8 @@ Order = tuple[int, ...]  # the dimensions, outermost in memory first
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
+    if isinstance(structure, Tensor):  # the usual case, for which a walk is slow
+        return [structure]
     return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 

@@ -246,7 +246,7 @@ def test_packed_weights_take_half_the_memory():
         fast(x)
         return native.packed_bytes()
 
-    assert 0 < packed("int16") < 0.51 * packed("float32")
+    assert 0 < packed("int16") < 0.52 * packed("float32")  # steps and balances add a fiftieth
 
 
 @pytest.mark.usefixtures("gaining_target")

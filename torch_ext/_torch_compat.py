@@ -40,6 +40,7 @@ _PLACES = {
     "assert_async": "torch:_assert_async",
     "autocast_pass": "torch._export.passes.replace_autocast_with_hop_pass:",
     "check": "torch:_check",
+    "check_tensor_all": "torch:_check_tensor_all",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "convert_frame": "torch._dynamo.convert_frame:",
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",

@@ -126,6 +126,10 @@ def _check_tensors_in_the_graph(graph: fx.Graph) -> None:
             truth.target = "all"
             check.target, check.args, check.kwargs = compat.assert_async, (truth,), {}
             graph.erase_node(item)
+    for check in graph.find_nodes(op="call_function", target=compat.check_tensor_all):  # older torch would drop these
+        with graph.inserting_before(check):
+            truth = graph.call_method("all", (nodes.among((check.args, check.kwargs))[0],))
+        check.target, check.args, check.kwargs = compat.assert_async, (truth,), {}
 
 
 @contextlib.contextmanager

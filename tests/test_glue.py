@@ -126,8 +126,14 @@ def test_a_copy_is_one_call_though_the_model_fills_a_table_or_turns_autocast_off
 
 @pytest.mark.parametrize(
     "fill",
-    [lambda x: x.mean(), lambda x: torch.rand(()), lambda x: torch.tensor(x.size(-1) + 0.0), lambda x: x.size(0)],
-    ids=["values", "noise", "size", "batch"],
+    [
+        lambda x: x.mean(),
+        lambda x: x.amax((0, 2, 3)).argsort()[:, None, None],
+        lambda x: torch.rand(()),
+        lambda x: torch.tensor(x.size(-1) + 0.0),
+        lambda x: x.size(0),
+    ],
+    ids=["values", "order", "noise", "size", "batch"],
 )
 def test_what_the_first_call_decides_stays_in_python(fill):
     def forward(self, x):

@@ -55,7 +55,11 @@ def _larger_calls(model: Module, call: Call) -> Iterator[Call]:
 
 
 def _with_other_values(x: Tensor) -> Tensor:
-    return x / 2 + 0.25 if x.is_floating_point() else ((x + 1) % (int(x.max()) + 1 or 2)).to(x.dtype)
+    """Floats keep neither their order nor their distribution, on which a model could have based what it keeps."""
+    if not x.is_floating_point():
+        return ((x + 1) % (int(x.max()) + 1 or 2)).to(x.dtype)
+    factors = torch.linspace(0.25, 0.75, x.numel(), dtype=x.dtype).view(x.shape)
+    return torch.empty_like(x).copy_(x.flip(list(range(x.dim()))) * factors + 0.25)
 
 
 def _same(a: list[Any], b: list[Any]) -> bool:
@@ -66,21 +70,17 @@ def _forgetter(model: Module, call: Call) -> _Forget | None:
     others, keeping = list(_larger_calls(model, call)), independent_copy(model)
     before = Snapshot(keeping)
     run_example(keeping, *call)
-    filled, changed = before.changed(), set[Any]()
+    filled, changed = set(before.changed()), set[Any]()
     for other in others:
         before = Snapshot(keeping)
         run_example(keeping, *other)
         changed |= set(before.changed())
-    first = {
-        (path, name): getattr(model.get_submodule(path), name) for path, name in filled if (path, name) not in changed
-    }
-    if not (changed or first) or not all(
-        isinstance(leaf, bool | None) for leaf in pytree.tree_leaves([*first.values()])
-    ):
+    # What only the first call fills must have been empty before.
+    blanks = {(path, name): getattr(model.get_submodule(path), name) for path, name in filled - changed}
+    if not (filled or changed) or not all(isinstance(x, bool | None) for x in pytree.tree_leaves([*blanks.values()])):
         return None
-    forget = _Forget(
-        first | {(path, name): _blank(getattr(keeping.get_submodule(path), name)) for path, name in changed}
-    )
+    blanks |= {(path, name): _blank(getattr(keeping.get_submodule(path), name)) for path, name in changed}
+    forget = _Forget(blanks)
     keeping, forgetting = independent_copy(model), independent_copy(model)
     varied = pytree.tree_map_only(Tensor, _with_other_values, call)
     # What it keeps must depend on the latest size alone: not on values, nor on the calls before.

@@ -5,12 +5,13 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from types import CodeType, ModuleType
 from typing import Any
 
 from torch_ext._frontend.guard_scope import compiled, scope_of
 from torch_ext._frontend.guard_steps import Step
-from torch_ext._frontend.guard_walk import with_native_walks
+from torch_ext._frontend.guard_walk import BoundStep, lines_of
 
 _FIRST_LINE = 4  # of the function's source, at which its steps begin
 
@@ -35,31 +36,31 @@ class Guards:
 
     def __init__(self, steps: list[Step], observed: list[Any], global_names: dict[str, Any]) -> None:
         self._steps, self._scope = steps, scope_of({}, global_names)
-        pairs = enumerate(zip(steps, observed, strict=True))
-        self._compile([self._line(index, step, value) for index, (step, value) in pairs])
+        self._compile([self._bound(step, value) for step, value in zip(steps, observed, strict=True)])
 
-    def _compile(self, lines: list[str]) -> None:
+    def _compile(self, bound: list[BoundStep]) -> None:
         handler = f" except Exception as error: return error.__traceback__.tb_lineno - {_FIRST_LINE}"
         scope = dict(self._scope)  # a renamed copy has walks of its own
-        body = (f"  {line}" for line in with_native_walks(self._steps, lines, scope))
+        body = (f"  {line}" for line in lines_of(bound, scope))
         source = "\n".join(["def check(L):", " inputs = set()", " try:", *body, handler])
         exec(compile(source, "<guards>", "exec"), scope)
-        self._lines = lines
+        self._bound_steps = bound
         self.check: Callable[[dict[str, Any]], int | None] = scope.pop("check")
 
     def changed_name(self, call: dict[str, Any]) -> tuple[str, str] | None:
         """What a string was and what it is, if that is what the call fails on."""
         index = self.check(call) or 0
-        if not (old := re.fullmatch(r"if v\d+ != '([\w.-]+)': return \d+", self._lines[index])):
+        depth, _, code, expected = self._bound_steps[index]
+        if code != f"v{depth}" or not (old := re.fullmatch(r"'([\w.-]+)'", expected)):
             return None
         *_, new = observations(self._steps[: index + 1], call, self._scope["G"])
         return (old[1], new) if type(new) is str and re.fullmatch(r"[\w.-]+", new) else None
 
     def renamed(self, old: str, new: str, call: dict[str, Any]) -> "Guards | None":
         """With another string in the place of one. None unless they hold, and lead to weights of the same kinds."""
-        result = copy.copy(self)
-        result._steps = [step._replace(code=step.code.replace(repr(old), repr(new))) for step in self._steps]
-        result._compile([line.replace(repr(old), repr(new)) for line in self._lines])
+        result, rename = copy.copy(self), methodcaller("replace", repr(old), repr(new))
+        result._steps = [step._replace(code=rename(step.code)) for step in self._steps]
+        result._compile([x._replace(code=rename(x.code), expected=rename(x.expected)) for x in self._bound_steps])
         if result.check(call) is not None:
             return None
         walks = (observations(each._steps, call, self._scope["G"]) for each in (self, result))
@@ -73,29 +74,24 @@ class Guards:
         self._scope[name := f"constant_{id(value)}"] = value
         return name
 
-    def _line(self, index: int, step: Step, value: Any) -> str:
-        depth, kind, code = step
-        if kind in ("go", "do", "once"):
-            return {"go": f"v{depth} = {code}", "do": code, "once": ""}[kind]
-        if kind == "true":
-            failure = f"not ({code})"
-        elif kind == "is":
-            failure = self._is_other(code, value)
-        elif _defies_equality(value):
-            failure = f"repr({code}) != {repr(value)!r}"
-        else:
-            is_literal = type(value) in (int, str)
-            kept = copy.copy(value) if type(value) in (list, set, dict) else value
-            failure = f"{code} != {repr(value) if is_literal else self._name_of(kept)}"
-        return f"if {failure}: return {index}"
+    def _bound(self, step: Step, value: Any) -> BoundStep:
+        if step.kind == "is":
+            return self._bound_to_object(step, value)
+        if step.kind != "equals":
+            return BoundStep(*step)
+        if _defies_equality(value):
+            return BoundStep(step.depth, step.kind, f"repr({step.code})", repr(repr(value)))
+        kept = copy.copy(value) if type(value) in (list, set, dict) else value
+        return BoundStep(*step, repr(value) if type(value) in (int, str) else self._name_of(kept))
 
-    def _is_other(self, code: str, value: Any) -> str:
+    def _bound_to_object(self, step: Step, value: Any) -> BoundStep:
         """An object that could hold the model, or its weights, is not kept alive."""
         if value is None or type(value) is bool:
-            return f"{code} is not {value}"
+            return BoundStep(*step, str(value))
         if isinstance(value, type | ModuleType | CodeType) or not type(value).__weakrefoffset__:
-            return f"{code} is not {self._name_of(value)}"
-        return f"(kept := {self._name_of(weakref.ref(value))}()) is None or {code} is not kept"
+            return BoundStep(*step, self._name_of(value))
+        is_same = f"(kept := {self._name_of(weakref.ref(value))}()) is not None and {step.code} is kept"
+        return BoundStep(step.depth, "true", is_same)
 
     def subject(self, index: int) -> str:
         """What a step checks, as the model's author would write it."""

@@ -27,27 +27,27 @@ class Step(NamedTuple):
     code: str
 
 
-TYPE, IDENTITY, KEY_ORDER = ("is", "type({})"), ("is", "{}"), ("equals", "list({})")
+TYPE, IDENTITY = ("is", "type({})"), ("is", "{}")
+VALUE, LENGTH, KEYS, KEY_ORDER = (("equals", code) for code in ("{}", "len({})", "set({})", "list({})"))
 CHECKS: dict[str, list[Any]] = {
     "TYPE_MATCH": [TYPE],
     **{f"{name}_MATCH": [IDENTITY] for name in ("ID", "FUNCTION", "CLASS", "MODULE", "BUILTIN", "BOOL", "NONE")},
-    **{f"{name}_MATCH": [TYPE, ("equals", "{}")] for name in ("EQUALS", "CONSTANT", "CONSTANT_SUBCLASS")},
+    **{f"{name}_MATCH": [TYPE, VALUE] for name in ("EQUALS", "CONSTANT", "CONSTANT_SUBCLASS")},
     "NN_MODULE": [IDENTITY, ("is", "{}.training")],
     **{key: [("true", "{} is not None")] for key in ["NOT_NONE_MATCH", "WEAKREF_ALIVE"]},
     "HASATTR": [("is", "hasattr({}, {attr!r})")],
     "NOT_PRESENT_IN_GENERIC_DICT": [("true", "{attr!r} not in {}.__dict__")],
     **{key: [("is", "({key!r} in {})")] for key in ["DICT_CONTAINS", "DICT_NOT_CONTAINS"]},
     **{key: [("is", "({key!r} in {})")] for key in ["SET_CONTAINS", "SET_NOT_CONTAINS"]},
-    "SEQUENCE_LENGTH": [TYPE, ("equals", "len({})")],
-    "EMPTY_NN_MODULE_HOOKS_DICT": [("equals", "len({})")],
-    "DICT_KEYS_MATCH": [("equals", "set({})")],
+    "SEQUENCE_LENGTH": [TYPE, LENGTH],
+    "EMPTY_NN_MODULE_HOOKS_DICT": [LENGTH],
+    "DICT_KEYS_MATCH": [KEYS],
     **{name: [KEY_ORDER] for name in ("MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH")},
-    "NATIVE_METHOD_MATCH": [("equals", "{}")],
+    "NATIVE_METHOD_MATCH": [VALUE],
     "DICT_VERSION": [("equals", "dict({})")],
     "TUPLE_ITERATOR_LEN": [TYPE, ("equals", "___tuple_iterator_len({})")],
     "RANGE_ITERATOR_MATCH": [TYPE, ("equals", "___normalize_range_iter({})")],
 }
-IMPLIES = [(KEY_ORDER, ("equals", "set({})")), (KEY_ORDER, ("equals", "len({})"))]
 # `process_state` covers these, or no capture runs where they would fail.
 OF_THE_PROCESS = (
     *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"),
@@ -156,7 +156,7 @@ def _walk(place: _Place, depth: int) -> Iterator[Step]:
     if access == "dict({}.__dict__)" and all(each.access.startswith("{}[") for each in place.children):
         access = "{}.__dict__"  # a class's members need not be copied to be looked up
     yield Step(depth, "go", access.replace("{}", f"v{depth - 1}", 1) if depth else access)
-    implied = {weaker for stronger, weaker in IMPLIES if stronger in place.checks}
+    implied = {KEYS, LENGTH} if KEY_ORDER in place.checks else set()
     for kind, code in sorted(place.checks.keys() - implied, key=lambda check: (check != TYPE, check)):
         yield Step(depth, kind, code.replace("{}", f"v{depth}"))
     for child in sorted(place.children, key=lambda each: each.access):

@@ -41,9 +41,13 @@ def _outline(value: Any, tensors: list[Tensor]) -> Hashable:
     return value.dtype, value.fake_device, value.requires_grad, geometry, first
 
 
+def _holds_values(constant: Tensor | None) -> bool:
+    return constant is not None and constant.numel() > 0
+
+
 def _is_plain(value: Any) -> bool:
     is_dense = type(value) is compat.FakeTensor and value.layout == torch.strided and not value.is_nested
-    return is_dense and (value.constant is None or not value.constant.numel()) and not value.is_complex()
+    return is_dense and not _holds_values(value.constant) and not value.is_complex()
 
 
 def _call_of(target: Any, args: Any, kwargs: Any) -> tuple[Hashable, list[Tensor]]:
@@ -151,7 +155,7 @@ class RepeatedNodes:
 
 def _node_of(tensor: Tensor, tracer: Any) -> Any:
     slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
-    return slot.proxy.node if slot is not None and (slot.constant is None or not slot.constant.numel()) else None
+    return slot.proxy.node if slot is not None and not _holds_values(slot.constant) else None
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -63,13 +63,14 @@ struct ScoresJob {
   int64_t stride = 0;
   int64_t rows = 0;
   int64_t keys = 0;
-  int64_t visible = 0;  // keys, to the first row. Each further row sees one more
-  const float* mask = nullptr;
+  int64_t visible = 0;             // keys, to the first row. Each further row sees one more
+  const float* mask = nullptr;     // to add
+  const uint8_t* flags = nullptr;  // or else booleans, which keep a key
   int64_t mask_stride = 0;
-  bool mask_replaces = false;  // an infinite mask hides a NaN, as masked_fill does
-  float* peaks = nullptr;      // for each row, the largest score so far
-  float* totals = nullptr;     // and the sum of its weights
-  float* sums = nullptr;       // and of its weighted values, in whole vectors
+  bool flags_hide = false;  // they do that instead, and even to a NaN, as masked_fill does
+  float* peaks = nullptr;   // for each row, the largest score so far
+  float* totals = nullptr;  // and the sum of its weights
+  float* sums = nullptr;    // and of its weighted values, in whole vectors
   int64_t sums_stride = 0;
 };
 

@@ -1,5 +1,4 @@
-// Softmax along either axis of a matrix, and block by block for attention. A NaN passes the maximum, and spoils the
-// sum.
+// Softmax along either axis of a matrix. A NaN passes the maximum, and spoils the sum.
 #pragma once
 
 #include "kernels/access.h"
@@ -55,47 +54,6 @@ inline constexpr float kHidden = -__builtin_inff();
     const Floats scale = 1.0F / sum;
     for (int64_t row = 0; row < job.rows; ++row) access.write(y(row), read(access, y(row)) * scale);
   });
-}
-
-[[gnu::flatten]] inline void weigh_scores(const ScoresJob& shared) {
-  constexpr int64_t kWidth = kLanes<float>;
-  const ScoresJob job = shared;
-  const Floats hidden = splat<Floats>(kHidden);
-  for (int64_t row = 0; row < job.rows; ++row) {
-    float* const scores = job.scores + row * job.stride;
-    const int64_t visible = bounded(job.visible + row, 0, job.keys);
-    const int64_t whole = round_up(visible, kWidth);
-    if (job.mask != nullptr) {
-      along(visible, [&](auto access, int64_t key) {
-        const Floats mask = read(access, job.mask + row * job.mask_stride + key);
-        const Floats sum = load<Floats>(scores + key) + mask;
-        store(scores + key, job.mask_replaces ? (mask == hidden ? hidden : sum) : sum);
-      });
-    }
-    if (visible < whole) {
-      float* const last = scores + whole - kWidth;
-      store(last, PartialVector{visible - whole + kWidth}.inside(load<Floats>(last), hidden));
-    }
-    Floats peaks[2] = {splat<Floats>(job.peaks[row]), hidden};
-    for (int64_t key = 0; key < whole; key += 2 * kWidth) {
-      peaks[0] = max(load<Floats>(scores + key), peaks[0]);
-      peaks[1] = max(load<Floats>(scores + smaller(key + kWidth, whole - kWidth)), peaks[1]);
-    }
-    const float peak = largest_lane(max(peaks[0], peaks[1]));
-    const float origin = peak == kHidden ? 0 : peak;
-    Floats sum{};
-    for (int64_t key = 0; key < whole; key += kWidth) {
-      const Floats weight = exp_of_negative(load<Floats>(scores + key) - origin);
-      store(scores + key, weight);
-      sum += weight;
-    }
-    for (int64_t key = whole; key < job.keys; key += kWidth) store(scores + key, Floats{});
-    const Floats fading = exp_of_negative(splat<Floats>(job.peaks[row] - origin));
-    float* const sums = job.sums + row * job.sums_stride;
-    for (int64_t c = 0; c < job.sums_stride; c += kWidth) store(sums + c, load<Floats>(sums + c) * fading);
-    job.totals[row] = job.totals[row] * fading[0] + lane_sum(sum)[0];
-    job.peaks[row] = peak;
-  }
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

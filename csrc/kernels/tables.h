@@ -1,6 +1,7 @@
 // Instantiates the kernels for the ISA whose simd header came first.
 #pragma once
 
+#include "kernels/attention_scores.h"
 #include "kernels/average_pool.h"
 #include "kernels/cell.h"
 #include "kernels/dots.h"

@@ -286,17 +286,13 @@ inline Floats tanh(Floats x) {
 // e^x for x <= 0, with a relative error of |x| roundings, as the weights of a softmax can afford. It is 0 below -88.
 inline Floats exp_of_negative(Floats x) {
   constexpr double kLn2 = 0.693147180559945309;
-  constexpr int kDegree = 6;
   const Floats rounder = splat<Floats>(kExponentRounder);
   const Floats held = max(splat<Floats>(-88.0F), x);
   const Floats shifted = fma(held, splat<Floats>(1 / kLn2), rounder);
   const Floats r = fma(shifted - rounder, splat<Floats>(-kLn2), held);
-  Floats series = splat<Floats>(inverse_factorial(kDegree));
-  each_constant<kDegree>([&](auto i) {
-    constexpr float kTerm = inverse_factorial(kDegree - 1 - decltype(i)::value);
-    series = fma(series, r, splat<Floats>(kTerm));
-  });
-  return series * rounded_power_of_two(shifted);
+  // A minimax fit, which leaves an error of 1e-7.
+  return polynomial(r, {0.00829028524F, 0.0418980978F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F}) *
+         rounded_power_of_two(shifted);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).

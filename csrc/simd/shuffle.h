@@ -70,19 +70,24 @@ inline V lane_sum(V value) {
   return value;
 }
 
-// Lane i of the result is the sum of the lanes of values[i], in an order that does not depend on Count.
+// Lane i of the result combines the lanes of values[i], in an order that does not depend on Count.
 template <int Count, class V>
-inline V lane_sums(V (&values)[Count]) {
+inline V reduce_lanes(V (&values)[Count], auto combine) {
   unroll<__builtin_ctz(kLanesOf<V>)>([&](int round) {
     const int left = Count >> round;
     unroll<(Count + 1) / 2>([&](int i) {
       if (i > 0 && 2 * i >= left) return;
       const V a = values[2 * i];
       const V b = values[left > 1 ? 2 * i + 1 : 0];
-      values[i] = even_lanes(a, b) + odd_lanes(a, b);
+      values[i] = combine(even_lanes(a, b), odd_lanes(a, b));
     });
   });
   return values[0];
+}
+
+template <int Count, class V>
+inline V lane_sums(V (&values)[Count]) {
+  return reduce_lanes(values, [](V a, V b) { return a + b; });
 }
 
 // The low 16 bits of each lane of `a`, and then of `b`.

@@ -154,42 +154,37 @@ class Task {
                                     matrix.row_stride, p_.depth, keys.size(), scores_.data(), score_stride_});
   }
 
-  // As floats to add, with adjacent keys.
-  Strided<const float> mask_of(Range rows, Range keys) const {
-    if (p_.mask == Mask::none) return {nullptr, 0, 1};
+  // With adjacent keys.
+  template <class T>
+  Strided<const T> mask_of(Range rows, Range keys) const {
     const HeadStrides& strides = p_.mask_strides;
     const int64_t first = strides.at(sample_, head_, rows.begin) + keys.begin * strides.column;
+    const Strided<const T> given{static_cast<const T*>(buffers_.inputs[3]) + first, strides.token, strides.column};
+    if (strides.column == 1) return given;
+    T* const copy = reinterpret_cast<T*>(mask_.data());
     const int64_t count = strides.token == 0 ? 1 : rows.size();
-    if (p_.mask == Mask::floats) {
-      const Strided<const float> given{static_cast<const float*>(buffers_.inputs[3]) + first, strides.token,
-                                       strides.column};
-      if (strides.column == 1) return given;
-      copy_matrix<float>(context_, given, {mask_.data(), block_, 1}, count, keys.size());
+    if (strides.column == 0) {
+      for (int64_t row = 0; row < count; ++row)
+        std::fill_n(copy + row * block_, keys.size(), given.data[row * strides.token]);
+    } else {
+      copy_matrix<T>(context_, given, {copy, block_, 1}, count, keys.size());
     }
-    for (int64_t row = 0; p_.mask == Mask::booleans && row < count; ++row) {
-      const uint8_t* flags = static_cast<const uint8_t*>(buffers_.inputs[3]) + first + row * strides.token;
-      float* const terms = &mask_[row * block_];
-      const float if_true = p_.decomposed ? -INFINITY : 0;
-      const float if_false = p_.decomposed ? 0 : -INFINITY;
-      const auto convert = [&](auto step) {
-        for (int64_t key = 0; key < keys.size(); ++key) terms[key] = flags[key * step] != 0 ? if_true : if_false;
-      };
-      strides.column == 1 ? convert(std::integral_constant<int64_t, 1>{}) : convert(strides.column);
-    }
-    return {mask_.data(), count == 1 ? 0 : block_, 1};
+    return {copy, count == 1 ? 0 : block_, 1};
   }
 
   void weigh(Range rows, Range keys) const {
     const int64_t own = rows.begin - rows_.begin;
-    const Strided<const float> mask = mask_of(rows, keys);
+    const auto mask = p_.mask == Mask::floats ? mask_of<float>(rows, keys) : Strided<const float>{};
+    const auto flags = p_.mask == Mask::booleans ? mask_of<uint8_t>(rows, keys) : Strided<const uint8_t>{};
     context_.rows().weigh_scores({.scores = scores_.data(),
                                   .stride = score_stride_,
                                   .rows = rows.size(),
                                   .keys = keys.size(),
                                   .visible = p_.causal ? rows.begin + 1 - keys.begin : keys.size(),
                                   .mask = mask.data,
-                                  .mask_stride = mask.row_stride,
-                                  .mask_replaces = p_.decomposed && p_.mask == Mask::booleans,
+                                  .flags = flags.data,
+                                  .mask_stride = p_.mask == Mask::floats ? mask.row_stride : flags.row_stride,
+                                  .flags_hide = p_.decomposed,
                                   .peaks = &peaks_[own],
                                   .totals = &totals_[own],
                                   .sums = &sums_[own * sums_stride_],
@@ -289,7 +284,7 @@ class AttentionLayer final : public Layer {
 // In vector multiplies, for a vector of scores.
 bool gains_from_int16(const Context& context, const Attention& p) {
   constexpr double kScoreCost = 10;   // to turn it into floats, and to round its weights
-  constexpr double kMatrixCost = 12;  // to balance and round a vector of keys or values
+  constexpr double kMatrixCost = 30;  // to balance and round a vector of keys or values
   constexpr double kRowCost = 60;     // to round a query, and to finish its sums
   if (p.queries <= kFewQueries || std::min({p.keys, p.depth, p.value_depth}) == 0) return false;
   if (context.forced_algorithm != nullptr) return true;

@@ -20,15 +20,17 @@ class DepthwiseTile {
   using V = Sums<F>;
   using Input = typename F::Input;
   using Weight = typename F::Weight;
-  using Pixels = Tile<V, kDepthwisePixels, 1>;
   static constexpr int kWidth = kLanesOf<V>;
   static constexpr int kWeightsPerVector = kWidth * F::kUnit;
   static constexpr bool kGrouped = Size != Group::lane;
+  static constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
+  // A group's sums are long, and seven of them do not hide the multiply's latency. Odd taps then have their own.
+  static constexpr int kSums = kGrouped && !kAnyLength && kRegisters == 32 ? 2 : 1;
+  using Pixels = Tile<V, kDepthwisePixels, kSums>;
   // An integer multiply sums a unit: channels of the group, or else rows of the filter.
   static constexpr int kChannelsPerStep = kGrouped && F::kUnit == 4 ? 4 : 1;
   static constexpr int kRowsPerStep = kGrouped ? 1 : F::kUnit;
   static constexpr int32_t kShift = F::kUnit == 4 && kQuadDot == QuadDot::signed_bytes ? ~0x7f7f7f7f : 0;
-  static constexpr bool kAnyLength = Taps == 0 || Taps == kLongestTaps;
   static constexpr int kInputs = (kDepthwisePixels - 1) * Stride + Taps;
   static constexpr int64_t kPixelsAhead = int64_t{2} * kDepthwisePixels;
   static constexpr int kRim = Taps / 2;  // inputs at either end of a tile
@@ -84,7 +86,11 @@ class DepthwiseTile {
         weights += row_weights;
         r += kRowsPerStep;
       } while (r < job.filter_rows);
-      finish(tile, *job.epilogue,
+      Tile<V, kDepthwisePixels, 1> sums;
+      sums.each([&](V& sum, int pixel, int) {
+        sum = kSums == 1 ? tile.at[pixel][0] : tile.at[pixel][0] + tile.at[pixel][kSums - 1];
+      });
+      finish(sums, *job.epilogue,
              {offsets, smaller(kDepthwisePixels, window.output - x), job.channels.begin + channel, kWidth});
     }
   }
@@ -166,9 +172,9 @@ class DepthwiseTile {
         unroll<Taps>([&](int tap) { taps[tap] = load<V>(weights + (done + tap) * tap_stride); });
         unroll<kInputs>([&](int i) {
           const V x = in_register(input(done + i, i < kRim || i >= kInputs - kRim));
-          tile.each([&](V& sum, int pixel, int) {
+          tile.each([&](V& sum, int pixel, int own) {
             const int tap = i - pixel * Stride;
-            if (tap >= 0 && tap < Taps) sum = accumulate<F>(sum, x, taps[tap]);
+            if (tap >= 0 && tap < Taps && tap % kSums == own) sum = accumulate<F>(sum, x, taps[tap]);
           });
         });
         done += Taps;

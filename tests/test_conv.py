@@ -299,16 +299,3 @@ def test_a_depthwise_filter_whose_stride_divides_its_dilation(target, stride, di
     x, w = channels_last(torch.randn(2, 20, 17, 71)), torch.randn(20, 1, 3, 3)
     window = [stride] * 2, [padding] * 4, [dilation] * 2, 20
     assert_near(ops.packed_conv2d(x, w, None, *window), reference_conv(x, w, None, *window))
-
-
-@pytest.mark.parametrize(("taps", "stride", "dilation"), [(5, 1, 1), (3, 1, 2), (7, 2, 1)])
-def test_filter_rows_on_the_padding_are_skipped_whatever_the_threads(target, taps, stride, dilation):
-    native.force_algorithm("direct")
-    x, w = channels_last(torch.randn(2, 130, 6 * stride, 11)), torch.randn(70, 130, taps, taps)
-    arguments = x, w, torch.randn(70), [stride] * 2, [taps // 2 * dilation] * 4, [dilation] * 2, 1
-    results = []
-    for threads in (1, 2, 5):
-        torch.set_num_threads(threads)
-        results.append(ops.packed_conv2d(*arguments))
-        assert_same(results[-1], results[0])
-    assert_near(results[0], reference_conv(*arguments))

@@ -22,6 +22,7 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
   [[gnu::always_inline]] constexpr int64_t size() const { return end - begin; }
+  [[gnu::always_inline]] constexpr bool operator==(const Range&) const = default;
 };
 
 // Piece `index` of `total` items cut into `parts` pieces whose sizes differ by at most one.

@@ -150,6 +150,8 @@ class Direct {
     const int64_t most_panels = sparse_vectors <= kSparseVectors ? most_sparse_panels() : 1;
     const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());
     const Scratch<Weight> fresh_weights(weights.scratch_size());
+    std::optional<CellRows> cells;
+    if (!cells_.empty() && paired == nullptr) cells.emplace(shape_, cells_, box);
     for (Range taken{slice.begin, slice.begin}; taken.end < slice.end;) {
       taken = panels_.alike({taken.end, slice.end}, most_panels);
       const bool sparse = panels_.vectors(taken) >= sparse_vectors;
@@ -166,16 +168,10 @@ class Direct {
       if constexpr (std::is_same_v<F, Float32>) {
         if (paired != nullptr) multiply_paired(*paired, job, taken, slice, weights);
         job = plain_rows(job, paired);
-        if (sparse) {
-          multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
-        } else if (skips_padding_ && paired == nullptr) {
-          multiply_inside(context_, job, shape_.axes[kHeight], box[kHeight], extents[kWidth]);
-        } else if (job.rows > 0) {
-          multiply_panel(context_, job);
-        }
-      } else {
-        multiply_panel(context_, job);
+        if (sparse) multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }
+      if (!sparse && job.rows > 0)
+        cells && cells->skips() ? cells->multiply(context_, job) : multiply_panel(context_, job);
       output.flush(context_);
     }
   }
@@ -250,7 +246,8 @@ class Direct {
   const FilterPanels panels_;
   const int64_t run_taps_;
   const int64_t depth_;
-  const bool skips_padding_ = problem_.input.border == Border::constant && share_inside(shape_) < 1;
+  const std::vector<TapCell> cells_ =
+      may_skip_padding<F>(context_, problem_) ? tap_cells(shape_, F::kUnit) : std::vector<TapCell>{};
   std::optional<RoundedFilter> rounded_;
   std::optional<PairedColumns> paired_;
 };

@@ -43,7 +43,9 @@ constexpr double kFewestPairedWeights = 128 << 10;
 constexpr double kMatrixCost = 80;        // of multiplying two matrix registers, with their loads
 constexpr double kMatrixStartCost = 300;  // for each register of sums
 
-constexpr double kCachedShare = 0.5;  // of L2, for weights that stay there
+constexpr double kCachedShare = 0.5;           // of L2, for weights that stay there
+constexpr double kMostCachedBytes = 24 << 20;  // of weights that a shared L3 keeps
+constexpr double kUncachedCost = 1.5;          // of streaming more than that
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 
 // The sizes that costs are made of, as doubles.
@@ -76,8 +78,9 @@ struct Work {
 
 // Reading `weights` vectors once.
 double fetch_cost(const PlanRequest& request, const Work& work, double weights) {
-  if (weights * work.lanes * sizeof(float) <= static_cast<double>(share_of_l2(kCachedShare))) return 0;
-  return weights * kStreamCost * (request.multiplies_wide ? 2 : 1);
+  const double bytes = weights * work.lanes * sizeof(float);
+  if (bytes <= static_cast<double>(share_of_l2(kCachedShare))) return 0;
+  return weights * kStreamCost * (request.multiplies_wide ? 2 : 1) * (bytes > kMostCachedBytes ? kUncachedCost : 1);
 }
 
 // Multiplying `rows` by `weights` vectors, which arrive while earlier ones are multiplied.
@@ -227,7 +230,7 @@ Plan plan_convolution(const PlanRequest& request) {
     if (plan.cost < best.cost) best = plan;
   };
   const auto consider_products = [&](const Work& work) {
-    const double share = request.is_float32 && !work.int16 ? share_inside(request.shape) : 1;
+    const double share = request.skips_padding && !work.int16 ? share_inside(request.shape, request.unit) : 1;
     consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
     const double scale = request.is_float32 && work.groups > 1 && work.inputs <= work.lanes ? kNarrowGroupCost : 1;
     for (int tile = 0; tile < kWinogradTileCount; ++tile) {

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "ops/conv/algorithms.h"
 #include "ops/conv/output_block.h"
+#include "ops/conv/padded_taps.h"
 #include "ops/conv/plan.h"
 
 namespace torch_ext {
@@ -16,6 +17,7 @@ PlanRequest plan_request(const Context& context, const ConvProblem<F>& problem, 
           .unit = F::kUnit,
           .is_float32 = std::is_same_v<F, Float32>,
           .multiplies_wide = context.multiplies_wide(),
+          .skips_padding = may_skip_padding<F>(context, problem),
           .winograd_tiles = winograd_tiles,
           .weights_kept = problem.filter.kept != nullptr,
           .forced = context.forced_algorithm,

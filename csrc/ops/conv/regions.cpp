@@ -1,38 +1,23 @@
 #include "ops/conv/regions.h"
 
+#include "ops/conv/padded_taps.h"
+
 namespace torch_ext {
 namespace {
 
 constexpr int64_t kMostTaps = 3;  // along an axis; each region packs its own copy of the taps that it uses
 
-struct Stretch {
-  Range outputs, taps;
-};
-
-std::vector<Stretch> stretches_of(const Window& window) {
-  std::vector<Stretch> stretches;
-  for (int64_t output = 0; output < window.output; ++output) {
-    const Range taps =
-        indices_inside(output * window.stride - window.padding, window.dilation, window.taps, window.input);
-    if (taps.size() == 0) return {};
-    if (stretches.empty() || stretches.back().taps.begin != taps.begin || stretches.back().taps.end != taps.end)
-      stretches.push_back({{output, output}, taps});
-    ++stretches.back().outputs.end;
-  }
-  return stretches;
-}
-
 template <class Weight>
-void crop(ConvRegion& region, int axis, const Stretch& stretch, const Layout& output) {
+void crop(ConvRegion& region, int axis, const Band& band, const Layout& output) {
   Window& window = region.shape.axes[axis];
-  window.padding -= stretch.outputs.begin * window.stride + stretch.taps.begin * window.dilation;
-  window.output = stretch.outputs.size();
-  window.taps = stretch.taps.size();
+  window.padding -= band.outputs.begin * window.stride + band.taps.begin * window.dilation;
+  window.output = band.outputs.size();
+  window.taps = band.taps.size();
   if (window.taps == 1) window.dilation = 1;
   Filter& filter = region.filter;
-  filter.skip<Weight>(stretch.taps.begin * filter.layout.strides[axis]);
-  filter.region = (filter.region * (kMostTaps + 1) + stretch.taps.begin) * (kMostTaps + 1) + stretch.taps.end;
-  region.first_output += stretch.outputs.begin * output.strides[axis];
+  filter.skip<Weight>(band.taps.begin * filter.layout.strides[axis]);
+  filter.region = (filter.region * (kMostTaps + 1) + band.taps.begin) * (kMostTaps + 1) + band.taps.end;
+  region.first_output += band.outputs.begin * output.strides[axis];
 }
 
 }  // namespace
@@ -46,8 +31,9 @@ std::vector<ConvRegion> regions_of(const ConvShape& shape, const Filter& filter,
   };
   if (!suits(down) || !suits(across)) return {};
   std::vector<ConvRegion> regions;
-  for (const Stretch& rows : stretches_of(down)) {
-    for (const Stretch& columns : stretches_of(across)) {
+  for (const Band& rows : bands_of(down)) {
+    for (const Band& columns : bands_of(across)) {
+      if (rows.taps.size() == 0 || columns.taps.size() == 0) return {};
       crop<Weight>(regions.emplace_back(ConvRegion{shape, filter}), kHeight, rows, output);
       crop<Weight>(regions.back(), kWidth, columns, output);
     }

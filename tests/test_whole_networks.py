@@ -262,6 +262,44 @@ def test_nearest_upsampling_joins_the_convolution_after_it(upsample, options, is
     assert ({"nearest", "linear"}.isdisjoint(algorithm for _, algorithm in stages_run(fast, x))) == is_folded
 
 
+class Pyramid(nn.Module):
+    """Joins maps of several sizes. `shrinks` gives each one's size as a fraction of the input's."""
+
+    def __init__(self, shrinks, mode, last):
+        super().__init__()
+        self.shrinks, self.mode, self.last = shrinks, mode, last
+        self.levels = nn.ModuleList(nn.Conv2d(3, 8 + index, 1, stride=each) for index, each in enumerate(shrinks))
+        self.join = nn.Conv2d(sum(each.out_channels for each in self.levels), 7, 1)
+
+    def forward(self, x):
+        maps = [level(x).relu() for level in self.levels]
+        pairs = zip(maps, self.shrinks, strict=True)
+        maps = [F.interpolate(each, x.shape[2:], mode=self.mode) if shrink > 1 else each for each, shrink in pairs]
+        return self.last(self.join(torch.cat(maps, 1)))
+
+
+@pytest.mark.parametrize(
+    ("shrinks", "mode", "last"),
+    [
+        ((2, 1), "nearest", nn.SiLU()),
+        ((1, 4, 1, 2), "bilinear", nn.Sequential(nn.BatchNorm2d(7), nn.ReLU())),
+        ((2, 3), "bilinear", nn.PReLU(7)),
+        ((2,), "nearest-exact", nn.Identity()),
+    ],
+)
+def test_a_pointwise_convolution_runs_before_the_upsampling_that_it_reads(shrinks, mode, last):
+    model, x = ready(Pyramid(shrinks, mode, last)), torch.randn(1, 3, 12, 24)
+    fast, restored = optimize(model, (x,)), optimize(ready(Pyramid(shrinks, mode, copy.deepcopy(last))), (x,))
+    restored.load_state_dict(fast.state_dict())
+    for each in (x, torch.randn(3, 3, 7, 5), x.index_fill(3, torch.tensor(0), torch.nan)):
+        assert_same_behaviour(fast, model, each)
+        assert_same(restored(each), fast(each))
+    native.start_timing()
+    fast(x)
+    widths = {stage.result[3] for stage in native.stop_timing() if stage.kind == "conv" and stage.result[1] == 7}
+    assert widths == {24 // each for each in shrinks}
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(2, 2), (3, 1), (8, 2), (24, 3)])
 def test_group_norm_of_few_channels_on_any_threads(target, channels, groups):
     for size in [(32, 48), (6, 5), (7, 3)]:

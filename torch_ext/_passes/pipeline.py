@@ -10,6 +10,7 @@ from torch_ext._fx.facts import facts
 from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
 from torch_ext._lowering.experts import lower_experts
 from torch_ext._passes import (
+    coarse_maps,
     epilogues,
     expressions,
     fake_quantization,
@@ -64,6 +65,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "fold upsampling": _by_rules(upsampling.RULES),
     "decompose": _by_rules(views.DECOMPOSITIONS),
     "compute sizes from inputs": compute_sizes_from_inputs,
+    "convolve before upsampling": _by_rules(coarse_maps.RULES),
     "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),
     "lower experts": lower_experts,
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),

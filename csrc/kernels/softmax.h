@@ -10,9 +10,34 @@ namespace torch_ext::TORCH_EXT_TARGET {
 
 inline constexpr float kHidden = -__builtin_inff();
 
+// Rows of at most one vector share their reductions across lanes, and their division.
+template <int Rows>
+inline void softmax_short_rows(const SoftmaxJob& job, int64_t first) {
+  const PartialVector access{job.columns};
+  Floats values[Rows], reduced[Rows];
+  unroll<Rows>([&](int row) {
+    values[row] = read(access, job.input + (first + row) * job.input_stride);
+    reduced[row] = access.inside(values[row], splat<Floats>(kHidden));
+  });
+  const Floats peaks = reduce_lanes(reduced, [](Floats a, Floats b) { return max(a, b); });
+  unroll<Rows>([&](int row) {
+    reduced[row] = values[row] = access.inside(exp(access.inside(values[row] - peaks[row], Floats{})), Floats{});
+  });
+  const Floats scales = 1.0F / lane_sums(reduced);
+  unroll<Rows>(
+      [&](int row) { access.write(job.output + (first + row) * job.output_stride, values[row] * scales[row]); });
+}
+
 [[gnu::flatten]] inline void softmax_rows(const SoftmaxJob& shared) {
   constexpr int64_t kBlock = 256 * kLanes<float>;  // summed in float32; blocks add up in float64
+  constexpr int kShortRows = kRegisters / 8;
   const SoftmaxJob job = shared;
+  if (job.columns <= kLanes<float>) {
+    int64_t first = 0;
+    for (; first + kShortRows <= job.rows; first += kShortRows) softmax_short_rows<kShortRows>(job, first);
+    for (; first < job.rows; ++first) softmax_short_rows<1>(job, first);
+    return;
+  }
   const Floats hidden = splat<Floats>(kHidden);
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* x = job.input + row * job.input_stride;

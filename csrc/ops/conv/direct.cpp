@@ -21,7 +21,6 @@ class DirectLayer final : public ConvLayer<F> {
       : Base(context, with_rows_joined(problem)), direct_(this->context_, problem_) {
     this->threads = context.threads.worth(direct_.work()).count;
     BlockRequest request = direct_.block_request();
-    request.slices = smaller(problem.slices, request.columns);
     // A patch would be copied, or the rows be rounded or paired, again for each task.
     if (reads_in_place<F>(problem_, box_of(request.extents)) && !problem.int16 && !direct_.is_paired()) {
       const bool is_short = direct_.work() < kShortLayerWork;

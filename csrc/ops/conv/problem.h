@@ -58,7 +58,6 @@ struct Convolution {
   bool int16 = false;     // the products of float32 may be rounded to it; once the layer is planned, they are
   bool bfloat16 = false;  // or to this, where the CPU has matrix registers
   bool paired = false;    // the plan has chosen paired products
-  int64_t slices = 1;     // of the output channels, into which a direct layer cuts its tasks at least
 };
 
 template <class F>

@@ -1,29 +1,9 @@
 #include "ops/recurrent/recurrent.h"
 
-#include "base/cpu.h"
 #include "base/memory.h"
 #include "ops/conv/conv.h"
 
 namespace torch_ext {
-
-namespace {
-
-// A small batch waits for its weights. Where those outgrow L2, every other step takes them in reverse, and so begins
-// with the ones that are still there.
-int64_t slices_of_weights(const Recurrence& p, int64_t gates) {
-  constexpr int64_t kLargestBatch = 8;
-  const int64_t bytes = gates * p.size * (p.int16 ? 2 : 4);
-  return p.batch <= kLargestBatch && bytes > share_of_l2(0.5) ? ceil_div(bytes, share_of_l2(0.125)) : 1;
-}
-
-void run_step(const Context& context, const Layer& product, bool in_reverse, const void* state, void* gates) {
-  context.threads.at_most(product.threads).split(product.tasks, [&](Range tasks) {
-    for (int64_t done = 0; done < tasks.size(); ++done)
-      product.run(in_reverse ? tasks.end - 1 - done : tasks.begin + done, {.inputs = &state, .output = gates});
-  });
-}
-
-}  // namespace
 
 void run_recurrence(const Context& context, const Recurrence& recurrence) {
   const Recurrence& p = recurrence;
@@ -46,15 +26,15 @@ void run_recurrence(const Context& context, const Recurrence& recurrence) {
                                                          .filter = direction.filter,
                                                          .epilogue = {.bias = direction.bias, .activation = {}},
                                                          .output = {dense_strides(shape.outputs(), gates)},
-                                                         .int16 = p.int16,
-                                                         .slices = slices_of_weights(p, gates)}));
+                                                         .int16 = p.int16}));
   }
   threads.at_most(side_by_side ? count : 1).share(count, [&](int64_t index) {
     const Recurrence::Direction& own = p.directions[index];
     const Scratch<float> from_state(p.batch * gates);
     for (int64_t done = 0; done < p.steps; ++done) {
       const int64_t step = index == 0 ? done : p.steps - 1 - done;
-      run_step(inner, *products[index], done % 2 == 1, own.hidden, from_state.data());
+
+      run_layer(inner, *products[index], own.hidden, from_state.data());
       for (int64_t sample = 0; sample < p.batch; ++sample) {
         context.rows().cell({own.gates + step * p.gates.step + sample * p.gates.sample, &from_state[sample * gates],
                              p.size, own.hidden + sample * p.size,

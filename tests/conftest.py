@@ -8,6 +8,7 @@ import torch_ext
 from torch_ext._library import native
 
 os.environ["TORCH_EXT_CACHE_DIR"] = ""  # a test that wants the cache names a folder
+torch.manual_seed(0)  # for the tensors that test modules make at import
 
 
 @pytest.fixture(autouse=True)

@@ -99,11 +99,12 @@ def test_a_detector_that_keeps_its_anchors_is_one_call_at_any_size(inplace):
     "refresh",
     [
         lambda self, x: x.mean(),
+        lambda self, x: (x.amax() > 100).float(),
         lambda self, x: torch.rand(()),
         lambda self, x: self.kept.sum() + 1,
         lambda self, x: torch.tensor(float(max([x.size(-1), *self.kept.view(-1).tolist()]))),
     ],
-    ids=["values", "noise", "count", "largest size"],
+    ids=["values", "comparison", "noise", "count", "largest size"],
 )
 def test_what_is_kept_for_a_size_but_depends_on_more_stays_in_python(refresh):
     def forward(self, x):
@@ -129,11 +130,14 @@ def test_a_copy_is_one_call_though_the_model_fills_a_table_or_turns_autocast_off
     [
         lambda x: x.mean(),
         lambda x: x.amax((0, 2, 3)).argsort()[:, None, None],
+        lambda x: torch.zeros(2).copy_(x.amax() > 100)[0],
+        lambda x: (x.long() // 100).abs().amin().item(),
+        lambda x: (x.long() // 100).abs().amin().view(1).tolist()[0],
         lambda x: torch.rand(()),
         lambda x: torch.tensor(x.size(-1) + 0.0),
         lambda x: x.size(0),
     ],
-    ids=["values", "order", "noise", "size", "batch"],
+    ids=["values", "order", "comparison", "number", "list", "noise", "size", "batch"],
 )
 def test_what_the_first_call_decides_stays_in_python(fill):
     def forward(self, x):

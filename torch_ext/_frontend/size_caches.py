@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._frontend.copying import independent_copy
+from torch_ext._frontend.input_flow import following
 from torch_ext._frontend.observe import REPEATABLE, agree, run_example
 from torch_ext._frontend.state import Snapshot
 from torch_ext._torch_compat import pytree
@@ -66,6 +67,16 @@ def _same(a: list[Any], b: list[Any]) -> bool:
     return all(torch.equal(x, y) if isinstance(x, Tensor) else x == y for x, y in zip(a, b, strict=True))
 
 
+def _keeps_input_values(model: Module, forget: _Forget, call: Call) -> bool:
+    """Trials could miss that, as where the model keeps only an order or a comparison."""
+    forget(probe := independent_copy(model))
+    at_reads: list[list[Any]] = []
+    with following(call, lambda: at_reads.append(forget.state_of(probe))) as flow:
+        run_example(probe, *call)
+    state = forget.state_of(probe)
+    return flow.reaches(state) or any([*map(id, earlier)] != [*map(id, state)] for earlier in at_reads)
+
+
 def _forgetter(model: Module, call: Call) -> _Forget | None:
     others, keeping = list(_larger_calls(model, call)), independent_copy(model)
     before = Snapshot(keeping)
@@ -81,6 +92,8 @@ def _forgetter(model: Module, call: Call) -> _Forget | None:
         return None
     blanks |= {(path, name): _blank(getattr(keeping.get_submodule(path), name)) for path, name in changed}
     forget = _Forget(blanks)
+    if _keeps_input_values(model, forget, call):
+        return None
     keeping, forgetting = independent_copy(model), independent_copy(model)
     varied = pytree.tree_map_only(Tensor, _with_other_values, call)
     # What it keeps must depend on the latest size alone: not on values, nor on the calls before.

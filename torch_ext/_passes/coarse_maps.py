@@ -69,6 +69,11 @@ def _concatenated(conv: fx.Node, maps: list[fx.Node]) -> fx.Node:
     return describe(node, node, elements=sum(facts(each).elements for each in maps), multiply_adds=0, label="cat")
 
 
+def _affine(conv: fx.Node, source: fx.Node, **epilogue: Any) -> fx.Node:
+    node = engine.add(conv, "affine", [source], axis=1, **epilogue)
+    return describe(node, node, multiply_adds=0, label="add")
+
+
 def _convolve_before_upsampling(conv: fx.Node) -> fx.Node | None:
     source, fields = engine.source(conv), nodes.arguments(conv)
     if not _is_pointwise(conv) or not _is_image(source) or list(source.users) != [conv]:
@@ -81,23 +86,20 @@ def _convolve_before_upsampling(conv: fx.Node) -> fx.Node | None:
         (coarse if _is_coarse(each, len(weight)) else fine).append((each, columns))
     # Each part takes a share, since a large bias tells the engine not to round a layer to int16.
     bias = fields["bias"] / (len(coarse) + bool(fine)) if "bias" in fields else None
-    total = None
-    for each, columns in coarse:
-        part = _upsampled(conv, each, _convolved(conv, nodes.first_input(each), columns, bias=bias))
-        total = part if total is None else _added(conv, part, total)
+    total, *others = (
+        _upsampled(conv, each, _convolved(conv, nodes.first_input(each), columns, bias=bias))
+        for each, columns in coarse
+    )
+    for other in others:
+        total = _affine(conv, other, residual=total)
     epilogue = {name: fields[name] for name in EPILOGUE if name in fields}
     if fine:
         joined, columns = _concatenated(conv, [each for each, _ in fine]), torch.cat([each for _, each in fine], 1)
         total = _convolved(conv, joined, columns, bias=bias, residual=total, **epilogue)
     elif epilogue:
-        total = _added(conv, total, None, **epilogue)
+        total = _affine(conv, total, **epilogue)
     facts(total).fused = facts(conv).fused
     return total
-
-
-def _added(conv: fx.Node, part: Any, residual: fx.Node | None, **epilogue: Any) -> fx.Node:
-    node = engine.add(conv, "affine", [part], axis=1, residual=residual, **epilogue)
-    return describe(node, node, multiply_adds=0, label="add")
 
 
 RULES: nodes.Rules = {engine.Operator("conv"): _convolve_before_upsampling}

@@ -50,7 +50,8 @@ void find_extremes(const Reduce& p, const T* input, void* output, int64_t first,
       for (int64_t c = 0; c < columns; ++c) {
         const T value = input[i * p.inner + c];
         // NOLINTNEXTLINE(misc-redundant-expression,readability-implicit-bool-conversion)
-        best[c] = (Largest ? value > best[c] : value < best[c]) | (value != value) ? value : best[c];
+        const bool wins = (Largest ? value > best[c] : value < best[c]) | (value != value);
+        best[c] = wins ? value : best[c];
       }
       continue;
     }

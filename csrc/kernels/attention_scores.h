@@ -5,24 +5,22 @@
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
-enum class MaskKind : uint8_t { none, floats, flags };
-
-template <MaskKind Kind>
+template <Mask Kind>
 inline Floats masked(const ScoresJob& job, Floats scores, auto access, int64_t row, int64_t key) {
   const int64_t at = row * job.mask_stride + key;
-  if constexpr (Kind == MaskKind::flags) {
-    const Ints is_set = widen(access.template read<LaneBytes>(job.flags + at)) != 0;
+  if constexpr (Kind == Mask::booleans) {
+    const Ints is_set = widen(access.template read<LaneBytes>(static_cast<const uint8_t*>(job.mask) + at)) != 0;
     const Floats hidden = splat<Floats>(kHidden);
-    return job.flags_hide ? (is_set ? hidden : scores) : (is_set ? scores : scores + hidden);
-  } else if constexpr (Kind == MaskKind::floats) {
-    return scores + read(access, job.mask + at);
+    return job.booleans_hide ? (is_set ? hidden : scores) : (is_set ? scores : scores + hidden);
+  } else if constexpr (Kind == Mask::floats) {
+    return scores + read(access, static_cast<const float*>(job.mask) + at);
   } else {
     return scores;
   }
 }
 
 // Several rows share their reductions across lanes, and hide the latency of each other's.
-template <MaskKind Kind, int Rows>
+template <Mask Kind, int Rows>
 inline void weigh_some_scores(const ScoresJob& job, int64_t first) {
   constexpr int64_t kWidth = kLanes<float>;
   const Floats hidden = splat<Floats>(kHidden);
@@ -34,7 +32,7 @@ inline void weigh_some_scores(const ScoresJob& job, int64_t first) {
   const auto note = [&]<class Access>(Access access, int row, int64_t key) {
     const Floats score =
         access.inside(masked<Kind>(job, load<Floats>(scores(row) + key), access, first + row, key), hidden);
-    if (Kind != MaskKind::none || std::is_same_v<Access, PartialVector>) store(scores(row) + key, score);
+    if (Kind != Mask::none || std::is_same_v<Access, PartialVector>) store(scores(row) + key, score);
     peaks[row] = max(score, peaks[row]);
   };
   const int64_t whole = visible(0) / kWidth * kWidth, end = round_up(visible(Rows - 1), kWidth);
@@ -67,7 +65,7 @@ inline void weigh_some_scores(const ScoresJob& job, int64_t first) {
   }
 }
 
-template <MaskKind Kind>
+template <Mask Kind>
 [[gnu::flatten, gnu::noinline]] void weigh_all_scores(const ScoresJob& shared) {
   constexpr int kRows = kRegisters / 8;  // the series of exp takes most of 16 registers
   const ScoresJob job = shared;
@@ -77,8 +75,8 @@ template <MaskKind Kind>
 }
 
 inline void weigh_scores(const ScoresJob& job) {
-  if (job.flags != nullptr) return weigh_all_scores<MaskKind::flags>(job);
-  job.mask != nullptr ? weigh_all_scores<MaskKind::floats>(job) : weigh_all_scores<MaskKind::none>(job);
+  if (job.mask_type == Mask::booleans) return weigh_all_scores<Mask::booleans>(job);
+  job.mask_type == Mask::floats ? weigh_all_scores<Mask::floats>(job) : weigh_all_scores<Mask::none>(job);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

@@ -57,20 +57,22 @@ struct SoftmaxJob {
   int64_t columns = 0;
 };
 
+enum class Mask : uint8_t { none, floats, booleans };
+
 // Turns one block of attention's scores into weights, and brings the sums of earlier blocks to the same scale.
 struct ScoresJob {
   float* scores = nullptr;  // rows of whole vectors
   int64_t stride = 0;
   int64_t rows = 0;
   int64_t keys = 0;
-  int64_t visible = 0;             // keys, to the first row. Each further row sees one more
-  const float* mask = nullptr;     // to add
-  const uint8_t* flags = nullptr;  // or else booleans, which keep a key
+  int64_t visible = 0;  // keys, to the first row. Each further row sees one more
+  Mask mask_type = Mask::none;
+  const void* mask = nullptr;  // floats to add, or booleans that keep a key
   int64_t mask_stride = 0;
-  bool flags_hide = false;  // they do that instead, and even to a NaN, as masked_fill does
-  float* peaks = nullptr;   // for each row, the largest score so far
-  float* totals = nullptr;  // and the sum of its weights
-  float* sums = nullptr;    // and of its weighted values, in whole vectors
+  bool booleans_hide = false;  // they do that instead, and even to a NaN, as masked_fill does
+  float* peaks = nullptr;      // for each row, the largest score so far
+  float* totals = nullptr;     // and the sum of its weights
+  float* sums = nullptr;       // and of its weighted values, in whole vectors
   int64_t sums_stride = 0;
 };
 

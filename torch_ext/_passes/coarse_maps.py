@@ -79,11 +79,12 @@ def _convolve_before_upsampling(conv: fx.Node) -> fx.Node | None:
     if not _is_pointwise(conv) or not _is_image(source) or list(source.users) != [conv]:
         return None
     maps, weight = _joined(source), fields["weight"]
-    if not all(map(_is_image, maps)) or not any(_is_coarse(each, len(weight)) for each in maps):
+    upsampled = {each for each in maps if _is_coarse(each, len(weight))} if all(map(_is_image, maps)) else set()
+    if not upsampled:
         return None
     coarse, fine = list[Any](), list[Any]()
     for each, columns in zip(maps, weight.split([int(nodes.shape(each)[1]) for each in maps], 1), strict=True):
-        (coarse if _is_coarse(each, len(weight)) else fine).append((each, columns))
+        (coarse if each in upsampled else fine).append((each, columns))
     # Each part takes a share, since a large bias tells the engine not to round a layer to int16.
     bias = fields["bias"] / (len(coarse) + bool(fine)) if "bias" in fields else None
     total, *others = (

@@ -156,11 +156,11 @@ class Task {
 
   // With adjacent keys.
   template <class T>
-  Strided<const T> mask_of(Range rows, Range keys) const {
+  Strided<const void> mask_of(Range rows, Range keys) const {
     const HeadStrides& strides = p_.mask_strides;
     const int64_t first = strides.at(sample_, head_, rows.begin) + keys.begin * strides.column;
     const Strided<const T> given{static_cast<const T*>(buffers_.inputs[3]) + first, strides.token, strides.column};
-    if (strides.column == 1) return given;
+    if (strides.column == 1) return {given.data, strides.token, 1};
     T* const copy = reinterpret_cast<T*>(mask_.data());
     const int64_t count = strides.token == 0 ? 1 : rows.size();
     if (strides.column == 0) {
@@ -174,17 +174,18 @@ class Task {
 
   void weigh(Range rows, Range keys) const {
     const int64_t own = rows.begin - rows_.begin;
-    const auto mask = p_.mask == Mask::floats ? mask_of<float>(rows, keys) : Strided<const float>{};
-    const auto flags = p_.mask == Mask::booleans ? mask_of<uint8_t>(rows, keys) : Strided<const uint8_t>{};
+    Strided<const void> mask{};
+    if (p_.mask != Mask::none)
+      mask = p_.mask == Mask::floats ? mask_of<float>(rows, keys) : mask_of<uint8_t>(rows, keys);
     context_.rows().weigh_scores({.scores = scores_.data(),
                                   .stride = score_stride_,
                                   .rows = rows.size(),
                                   .keys = keys.size(),
                                   .visible = p_.causal ? rows.begin + 1 - keys.begin : keys.size(),
+                                  .mask_type = p_.mask,
                                   .mask = mask.data,
-                                  .flags = flags.data,
-                                  .mask_stride = p_.mask == Mask::floats ? mask.row_stride : flags.row_stride,
-                                  .flags_hide = p_.decomposed,
+                                  .mask_stride = mask.row_stride,
+                                  .booleans_hide = p_.decomposed,
                                   .peaks = &peaks_[own],
                                   .totals = &totals_[own],
                                   .sums = &sums_[own * sums_stride_],

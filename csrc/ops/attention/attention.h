@@ -15,8 +15,6 @@ struct HeadStrides {
   }
 };
 
-enum class Mask : uint8_t { none, floats, booleans };
-
 // The inputs are the query, key, value and mask. A column of the mask is a key. The output's columns are adjacent.
 struct Attention {
   int64_t batch = 0;

@@ -170,8 +170,7 @@ class Direct {
         job = plain_rows(job, paired);
         if (sparse) multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }
-      if (!sparse && job.rows > 0)
-        cells && cells->skips() ? cells->multiply(context_, job) : multiply_panel(context_, job);
+      if (!sparse && job.rows > 0) cells ? cells->multiply(context_, job) : multiply_panel(context_, job);
       output.flush(context_);
     }
   }

@@ -85,7 +85,6 @@ CellRows::CellRows(const ConvShape& shape, const std::vector<TapCell>& cells, co
     list_offsets(extents, strides, offset_of(corner, strides), &pixels_[rows]);
     rows += volume(extents);
     groups_[count_++] = {&cell, rows};
-    skips_ |= cell.down.taps.size() * cell.across.taps.size() < shape.taps();
   }
 }
 

@@ -59,9 +59,6 @@ class CellRows {
  public:
   CellRows(const ConvShape& shape, const std::vector<TapCell>& cells, const Box& box);
 
-  // False if the box has no use for cells.
-  bool skips() const { return skips_; }
-
   // The job's rows are the box's pixels.
   template <class F>
   void multiply(const Context& context, GemmJob<F> job) const {
@@ -127,7 +124,6 @@ class CellRows {
   const Scratch<Group> groups_;
   const Scratch<Part> parts_;
   int64_t count_ = 0;
-  bool skips_ = false;
 };
 
 }  // namespace torch_ext

@@ -33,7 +33,6 @@ void run_recurrence(const Context& context, const Recurrence& recurrence) {
     const Scratch<float> from_state(p.batch * gates);
     for (int64_t done = 0; done < p.steps; ++done) {
       const int64_t step = index == 0 ? done : p.steps - 1 - done;
-
       run_layer(inner, *products[index], own.hidden, from_state.data());
       for (int64_t sample = 0; sample < p.batch; ++sample) {
         context.rows().cell({own.gates + step * p.gates.step + sample * p.gates.sample, &from_state[sample * gates],

@@ -37,6 +37,33 @@ def test_the_large_winograd_tile_serves_only_sums_that_it_can_hold(target, chann
     assert (native.latest_algorithm() == "winograd_4x4") == is_exact
 
 
+def assert_winograd_with_kept_weights_is_exact(algorithm, x, w):
+    """Kept weights take paired products, where the CPU has them."""
+    terms = torch.tensor([1.0, 0.0]), w, torch.ones(len(w)), torch.zeros(len(w)), [1, 1], [0] * 4, [1, 1], 1, None
+    native.force_algorithm(algorithm)
+    assert_same(ops.quantized_conv2d(x, *terms), reference_conv_int8(x, w, ZERO, ZERO, 1, [0]).float())
+    assert native.latest_algorithm() == algorithm
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_2x2", "winograd_4x4"])
+def test_the_largest_input_of_each_winograd_point_meets_the_largest_weight(target, algorithm):
+    def extremes(signs, low, high, dtype):
+        products = torch.einsum("ay,bx->abyx", *[torch.tensor(signs)] * 2).flatten(0, 1)
+        return torch.where(torch.cat([products, -products]) > 0, high, low).to(dtype)[:, None].repeat(1, 8, 1, 1)
+
+    rows = [[1, 0, -1, 0, 1, 0], [0, -1, -1, 1, 1, 0], [0, 1, -1, -1, 1, 0], [0, 1, 0, -1, 0, 1]]
+    x, w = extremes(rows, 0, 255, torch.uint8), extremes([[1, 1, 1], [1, -1, 1]], -128, 127, torch.int8)
+    assert_winograd_with_kept_weights_is_exact(algorithm, x, w)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "channels"), [("winograd_2x2", 5), ("winograd_2x2", 531), ("winograd_4x4", 23), ("winograd_4x4", 270)]
+)
+def test_winograd_is_exact_at_any_depth(target, algorithm, channels):
+    x, w = random_bytes((1, channels, 13, 11), torch.uint8), random_bytes((83, channels, 3, 3), torch.int8)
+    assert_winograd_with_kept_weights_is_exact(algorithm, x, w)
+
+
 @pytest.mark.parametrize("algorithm", ["winograd_2x2", "winograd_4x4"])
 def test_winograd_is_exact_on_volumes(target, algorithm):
     native.force_algorithm(algorithm)

@@ -100,6 +100,9 @@ struct IntegerFormat {
   static constexpr bool kInteger = true;
 };
 
+// Paired products of int16 take their units in groups of this many, of which the first two are a pair.
+inline constexpr int kPairPeriod = 4;
+
 // Floats that are rounded to 16 bits for one product. Each run of a row, and of a panel's columns, is led by its step:
 // the float that one of its integers stands for. Sums become floats again at the end of each run.
 struct Rounded {
@@ -114,7 +117,6 @@ struct Rounded {
   // For paired products.
   static constexpr int kTerm = -4;                // likewise; an int32, negated
   static constexpr int kFits = -6;                // an int32 of all ones, or 0 if an element is too large
-  static constexpr int kPeriod = 4;               // units, of which the first two are a pair
   static constexpr int kLargestPaired = 1 << 14;  // so that the sum of two elements fits
 };
 

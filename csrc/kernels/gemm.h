@@ -88,6 +88,7 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
 // How a tile multiplies. paired_gemm.h has the other way.
 struct PlainProducts {
   static constexpr int rows(int vectors) { return tile_rows(vectors); }
+  static void start(auto& tile, const auto&, int64_t) { tile.clear(); }
   static void add_run(auto&... operands) { accumulate_run(operands...); }
 };
 
@@ -115,7 +116,7 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
       store_sums(tile, job, first);
     }
   } else {
-    tile.clear();
+    Method::start(tile, job, first);
     do {
       Method::add_run(tile, job, rows, *run, weights, next);
     } while (++run != job.runs + job.run_count);

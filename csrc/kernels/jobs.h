@@ -46,7 +46,10 @@ struct GemmJob {
 
   int64_t upcoming_bytes = 0;  // of each upcoming weight, if they are yet to be packed and so come in any order
   int64_t depth_before = 0;    // of each run, which earlier chunks took
-  const float* column_terms = nullptr;  // what each column adds to a sum of paired floats
+
+  // What each column, and each row, adds to a sum of paired products. Rows of floats hold their own.
+  const typename F::Sum* column_terms = nullptr;
+  const typename F::Sum* row_terms = nullptr;
 };
 
 // The largest tile of kernels/window_dots.h.
@@ -122,14 +125,14 @@ struct PlanarJob {
 };
 
 // Transforms a row of Winograd tiles. Whole vectors of channels are read and written.
-template <class T>
+template <class F>
 struct WinogradInputJob {
-  const T* input = nullptr;
+  const typename F::Input* input = nullptr;
   int64_t row_stride = 0;
   int64_t pixel_stride = 0;
   int64_t tiles = 0;
   int64_t channels = 0;
-  T* output = nullptr;
+  typename F::KernelInput* output = nullptr;
   int64_t tile_stride = 0;
   int64_t point_stride = 0;
 };

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/gemm.h"
+#include "simd/shuffle.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
@@ -69,6 +70,16 @@ struct PairedProducts {
   // A pair takes two rows of weights, two inputs and two factors.
   static constexpr int rows(int vectors) { return vectors <= 2 ? tile_rows(vectors) : (kRegisters - 4) / vectors - 2; }
 
+  template <class F, int Rows, int Cols>
+  static void start(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job, int64_t first) {
+    tile.clear();
+    if (F::kInteger && !job.add_sums) {
+      tile.each([&](Sums<F>& sum, int row, int col) {
+        sum = -load<Sums<F>>(job.column_terms + col * kLanes<float>) - job.row_terms[first + row];
+      });
+    }
+  }
+
   // The signs alternate, so that an offset of the inputs does not pile up in the sums.
   template <int Rows, int Cols>
   static void add_run(Tile<Floats, Rows, Cols>& tile, const GemmJob<Float32>& job, const float* const (&rows)[Rows],
@@ -104,14 +115,47 @@ struct PairedProducts {
             (load<int32_t>(rows[row] + k + Rounded::kTerm) & pairs);
     });
     const int64_t pairs_end = pairs != 0 ? end : k;
-    walk.template repeat<Rounded::kPeriod>(pairs_end, [&] {
+    add_periods(walk, pairs_end);
+    walk.template repeat<2>(pairs_end, [&] { walk.pair(0); });
+    walk.template repeat<1>(end, [&] { walk.single(0); });
+  }
+
+  // Likewise. The caller knows that the sum of an input and a weight fits int16.
+  template <int Rows, int Cols>
+  static void add_run(Tile<Ints, Rows, Cols>& tile, const GemmJob<Int16Pairs>& job, const int16_t* const (&rows)[Rows],
+                      int64_t k, const int16_t*& weights, Prefetch& next) {
+    PairedWalk<Int16Pairs, Rows, Cols> walk{tile, rows, k, weights, next};
+    add_periods(walk, k + job.run_length);
+    walk.template repeat<1>(k + job.run_length, [&] { walk.single(0); });
+  }
+
+ private:
+  static void add_periods(auto& walk, int64_t end) {
+    walk.template repeat<kPairPeriod>(end, [&] {
       walk.pair(0);
       walk.single(2);
       walk.single(3);
     });
-    walk.template repeat<2>(pairs_end, [&] { walk.pair(0); });
-    walk.template repeat<1>(end, [&] { walk.single(0); });
   }
 };
+
+// The term of each row of a job that has one run. It writes whole vectors.
+[[gnu::flatten]] inline void paired_row_terms(const GemmJob<Int16Pairs>& job, int32_t* terms) {
+  constexpr int kRows = smaller(8, kLanes<int32_t>);  // share the sums across lanes
+  const int64_t units = job.run_length / Int16Pairs::kUnit / kPairPeriod * kPairPeriod;
+  for (int64_t first = 0; first < job.rows; first += kRows) {
+    const int16_t* rows[kRows];
+    unroll<kRows>([&](int row) { rows[row] = job.input + job.input_rows[smaller(first + row, job.rows - 1)]; });
+    Ints sums[kRows] = {};
+    along(units, [&](auto access, int64_t unit) {
+      unroll<kRows>([&](int row) {
+        const Ints own = access.template read<Ints>(rows[row] + unit * Int16Pairs::kUnit);
+        sums[row] = dot_pairs(sums[row], own, bits_as<Ints>(bits_as<Vec<uint64_t>>(own) >> 32));
+      });
+    });
+    unroll<kRows>([&](int row) { sums[row] &= lane_indices<Ints>() % kPairPeriod == 0; });
+    store(terms + first, lane_sums(sums));
+  }
+}
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

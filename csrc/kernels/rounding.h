@@ -70,7 +70,7 @@ struct PairedRow {
   void add(Vec<int16_t> values) {
     const auto units = bits_as<Ints>(values);
     const auto partners = bits_as<Ints>(bits_as<Vec<uint64_t>>(values) >> 32);
-    terms = dot_pairs(terms, units, partners & (lane_indices<Ints>() % Rounded::kPeriod == 0));
+    terms = dot_pairs(terms, units, partners & (lane_indices<Ints>() % kPairPeriod == 0));
     raised |= bits_as<Ints>(values + int16_t{Rounded::kLargestPaired});
   }
   int32_t fits() const { return any(raised & static_cast<int32_t>(0x8000'8000)) ? 0 : -1; }
@@ -195,7 +195,7 @@ inline bool round_rows(const RoundRowsJob& job) {
     for (int64_t k = 0; k < job.padded; k += 2) {
       const Ints unit = (scaled(weight(k), scale) & 0xffff) | (scaled(weight(k + 1), scale) << 16);
       store(output + (k + Rounded::kLeadingUnits * Rounded::kUnit) * width, unit);
-      if (job.paired && k / 2 % Rounded::kPeriod == 1) term = dot_pairs(term, before, unit);
+      if (job.paired && k / 2 % kPairPeriod == 1) term = dot_pairs(term, before, unit);
       before = unit;
     }
     store(output + Rounded::kUnit * width, -term);

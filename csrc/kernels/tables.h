@@ -40,7 +40,7 @@ constexpr ProductKernels<F> product_kernels(std::integer_sequence<int, WinogradT
                             finish_rows<typename F::Sum>,
                             prefetch_place<typename F::Epilogue>};
   ((kernels.winograd[WinogradTiles] = {Winograd<WinogradTiles, F::kInteger>::template filter<typename F::Real>,
-                                       Winograd<WinogradTiles, F::kInteger>::template input<typename F::KernelInput>,
+                                       Winograd<WinogradTiles, F::kInteger>::template input<F>,
                                        Winograd<WinogradTiles, F::kInteger>::template output<F>}),
    ...);
   return kernels;
@@ -95,17 +95,17 @@ constexpr CommonKernels common_kernels() {
       transpose_matrix<Double>};
 }
 
-template <class Packed = ByteQuads, class Scaled = Rounded>
+template <class Packed = ByteQuads, class Scaled = Rounded, class Widened = Int16Pairs>
 constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
                          {},
                          gemm<Rounded>,
-                         nullptr,
+                         {},
                          int8_matvec,
                          kQuadDot == QuadDot::signed_bytes};
   if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   if constexpr (kQuadDot != QuadDot::none && kLanes<float> == 16)
-    kernels.paired_rounded_gemm = gemm<Scaled, PairedProducts>;
+    kernels.paired = {gemm<Scaled, PairedProducts>, gemm<Widened, PairedProducts>, paired_row_terms};
   return kernels;
 }
 

@@ -34,7 +34,7 @@ inline constexpr int kSmallTile = 0, kLargeIntegerTile = 2;  // only these are e
 template <class F>
 struct WinogradKernels {
   void (*filter)(const WinogradFilterJob<typename F::Real>&) = nullptr;
-  void (*input)(const WinogradInputJob<typename F::KernelInput>&) = nullptr;
+  void (*input)(const WinogradInputJob<F>&) = nullptr;
   void (*output)(const WinogradOutputJob<F>&) = nullptr;
 };
 
@@ -117,11 +117,18 @@ struct CommonKernels {
   void (*transpose_8)(const TransposeJob&) = nullptr;
 };
 
+// Null where floats have no paired products, or without VNNI.
+struct PairedIntegerKernels {
+  void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
+  void (*gemm)(const GemmJob<Int16Pairs>&) = nullptr;
+  void (*row_terms)(const GemmJob<Int16Pairs>&, int32_t* terms) = nullptr;
+};
+
 struct IntegerKernels {
   ProductKernels<Int16Pairs> pairs;
   ProductKernels<ByteQuads> quads;  // empty without a dot product of bytes
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
-  void (*paired_rounded_gemm)(const GemmJob<Rounded>&) = nullptr;  // null where floats have none, or without VNNI
+  PairedIntegerKernels paired;
   void (*int8_matvec)(const Int8MatvecJob&) = nullptr;
   bool signed_quads = false;
 };

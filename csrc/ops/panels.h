@@ -50,9 +50,8 @@ void multiply_in_chunks(const GemmJob<F>& job, const Kernel& kernel, bool paired
     const Range runs = even_part(job.run_count, run_groups, group);
     for (int64_t part = 0; part < run_parts; ++part) {
       Range depth = even_part(run_depth, run_parts, part);
-      if (paired)
-        depth = {round_up(depth.begin, FloatPairs::kPeriod),
-                 smaller(run_depth, round_up(depth.end, FloatPairs::kPeriod))};
+      constexpr int64_t kPeriod = F::kUnit == 1 ? FloatPairs::kPeriod : kPairPeriod;
+      if (paired) depth = {round_up(depth.begin, kPeriod), smaller(run_depth, round_up(depth.end, kPeriod))};
       const bool last = group + 1 == run_groups && part + 1 == run_parts;
       const int64_t units = depth.size() + (kRounded ? Rounded::kLeadingUnits : 0);
       const auto* next = last ? nullptr : chunk.weights + runs.size() * units * job.weight_stride;

@@ -56,6 +56,9 @@ inline Ints widen(LaneBytes bytes) {
   return bits_as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes))));
 }
 
+inline Vec<int16_t> widen_to_int16(HalfBytes bytes) {
+  return bits_as<Vec<int16_t>>(_mm256_cvtepu8_epi16(bits_as<__m128i>(bytes)));
+}
 inline Floats from_bfloat16(LaneHalves halves) {
   return bits_as<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)), 16));
 }

@@ -85,6 +85,9 @@ inline Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
 inline Doubles min(Doubles a, Doubles b) { return _mm512_min_pd(a, b); }
 
 inline Ints widen(LaneBytes bytes) { return bits_as<Ints>(_mm512_cvtepu8_epi32(bits_as<__m128i>(bytes))); }
+inline Vec<int16_t> widen_to_int16(HalfBytes bytes) {
+  return bits_as<Vec<int16_t>>(_mm512_cvtepu8_epi16(bits_as<__m256i>(bytes)));
+}
 inline Floats from_bfloat16(LaneHalves halves) {
   return bits_as<Floats>(bits_as<Ints>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves))) << 16);
 }

@@ -32,6 +32,7 @@ using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Ints = Vec<int32_t>;
 using LaneBytes = VecOf<uint8_t, kLanes<int32_t>>;  // one byte for each lane of Ints
+using HalfBytes = VecOf<uint8_t, kLanes<int16_t>>;  // half a vector
 using LaneHalves = VecOf<uint16_t, kLanes<int32_t>>;
 
 // Calls body(0) ... body(Count - 1) with no loop left, so that arrays stay in registers.
@@ -150,6 +151,11 @@ inline V min(V a, V b) {
 template <std::same_as<LaneBytes> V>
 inline Ints widen(V bytes) {
   return convert<Ints>(convert<VecOf<uint16_t, kLanes<int32_t>>>(bytes));
+}
+
+template <std::same_as<HalfBytes> V>
+inline Vec<int16_t> widen_to_int16(V bytes) {
+  return convert<Vec<int16_t>>(bytes);
 }
 
 template <std::same_as<LaneHalves> V>

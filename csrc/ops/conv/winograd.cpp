@@ -16,6 +16,10 @@ constexpr int64_t kFewTiles = 24;               // in a box, whose input and sum
 constexpr int64_t kManyTiles = 50;              // enough multiplies for each streamed weight to hide its fetch
 constexpr int64_t kRoundedFloats = 4096;        // transformed before they are rounded, inside L1
 
+// Paired products add an input to a weight in int16. Only this point of the large tile can overflow that: its inputs
+// reach 68 times a byte, and its weights 144 times.
+constexpr int kLargestPoint = 7;
+
 template <class F>
 class WinogradConv final : public ConvLayer<F> {
   using Base = ConvLayer<F>;
@@ -35,7 +39,10 @@ class WinogradConv final : public ConvLayer<F> {
         panels_(products_, shape_),
         run_length_(round_up(shape_.group_inputs() * volume(tiling_.cell), F::kUnit)),
         // One spare row keeps the points of a panel out of each other's cache sets.
-        point_depth_(volume(tiling_.pieces) * run_length_ + (problem.int16 ? 0 : F::kUnit)) {
+        point_depth_(volume(tiling_.pieces) * run_length_ + (problem.int16 ? 0 : F::kUnit)),
+        paired_(F::kInteger && context.pairs_products() && context.target->integer->paired.gemm != nullptr &&
+                problem.filter.kept != nullptr && volume(tiling_.pieces) == 1 && shape_.groups == 1),
+        unpaired_point_(tile == kLargeIntegerTile ? kLargestPoint : -1) {
     const int64_t depth = tiling_.tile.points() * point_depth_;
     const int64_t weight_count = checked_product(depth, panels_.padded_columns());
     const int64_t phases = volume(tiling_.phases);
@@ -54,7 +61,7 @@ class WinogradConv final : public ConvLayer<F> {
     this->threads = threads.count;
     this->tasks = blocks_.tasks() * phases;
     const PackingKey key{.kernel = &kernels_, .groups = shape_.groups, .cell = tiling_.cell};
-    const WinogradFilter<F> filter{context_, problem_, tiling_, kernels_, run_length_, point_depth_};
+    const WinogradFilter<F> filter{context_, problem_, tiling_, kernels_, run_length_, point_depth_, paired_};
     if (!problem.int16) {
       const bool used_once = blocks_.boxes() * phases <= smaller(threads.count, kPrivatePackings);
       weights_.emplace(context_, problem_.filter, key, panels_, depth, used_once, filter);
@@ -90,7 +97,7 @@ class WinogradConv final : public ConvLayer<F> {
     const int64_t stride = point_stride(block);
     const Extents grid_strides = dense_strides(block.grid, (tiling_.tile.points() | 1) * stride);
     const Scratch<KernelInput> transformed(volume(block.grid) * grid_strides[kWidth]);
-    with_patch(block, input, uneven, [&](const Patch<KernelInput>& patch) {
+    with_patch(block, input, uneven, [&](const Patch<typename F::Input>& patch) {
       for_each_row(block.grid, [&](const Extents& row) {
         transform(patch, row,
                   {.tiles = block.grid[kWidth],
@@ -109,23 +116,38 @@ class WinogradConv final : public ConvLayer<F> {
                    .runs = &offsets[tiles],
                    .run_count = volume(tiling_.pieces),
                    .run_length = run_length_};
+    const Scratch<int32_t> row_terms(paired_ ? tiling_.tile.points() * tiles + products_.lanes : 0);
     each_panel(block, input, epilogue, uneven, [&](int64_t panel, int point, typename F::Sum* sums) {
       const int64_t group = panels_.group(panel) - panels_.group(block.slice.begin);
       if (point == 0) aim(job, panel, weights_->get(panel, fresh_weights));
       job.input = &transformed[point * stride + group * shape_.group_inputs()];
-      multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice),
-               [&](const auto& ready) { multiply_live_pixels(ready, point); });
+      multiply(job, point, sums, point_depth_, weights_->after(panel, block.slice), [&](auto& ready) {
+        if constexpr (F::kInteger) {
+          if (paired_ && point != unpaired_point_)
+            return multiply_paired(ready, &row_terms[point * tiles], panel == block.slice.begin);
+        }
+        multiply_live_pixels(ready, point);
+      });
     });
   }
 
-  void multiply_live_pixels(GemmJob<F> job, int point) const {
+  void multiply_paired(GemmJob<F>& job, int32_t* row_terms, bool is_first_panel) const {
+    const PairedIntegerKernels& kernels = context_.target->integer->paired;
+    if (is_first_panel) kernels.row_terms(job, row_terms);
+    job.row_terms = row_terms;
+    job.column_terms = reinterpret_cast<const int32_t*>(job.weights + run_length_ * job.sums_stride);
+    multiply_in_chunks(job, kernels.gemm, true);
+  }
+
+  void multiply_live_pixels(const GemmJob<F>& job, int point) const {
+    if (volume(tiling_.cell) == 1) return multiply_in_chunks(job, products_.gemm);
     const Extents live = tiling_.live_pixels(point);
     if (live == tiling_.cell) return multiply_in_chunks(job, products_.gemm);
     const int64_t cell_row = tiling_.cell[kWidth] * shape_.group_inputs();
     const int64_t runs = live[kWidth] == tiling_.cell[kWidth] ? 1 : live[kHeight];
-    job.run_length = volume(live) / runs * shape_.group_inputs();
     for (int64_t run = 0; run < runs; ++run) {
       GemmJob<F> part = job;
+      part.run_length = volume(live) / runs * shape_.group_inputs();
       part.input += run * cell_row;
       part.weights += run * cell_row * job.weight_stride;
       part.add_sums = run > 0;
@@ -139,7 +161,7 @@ class WinogradConv final : public ConvLayer<F> {
     const Sections& sections = rounded_->sections();
     const int64_t points = tiling_.tile.points();
     const RoundedRows rows(context_, sections, panels_.outputs(block.slice).size(), volume(block.grid) * points);
-    with_patch(block, input, uneven, [&](const Patch<KernelInput>& patch) {
+    with_patch(block, input, uneven, [&](const Patch<typename F::Input>& patch) {
       const int64_t stride = point_stride(block);
       const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
       const Scratch<float> floats(together * points * stride);
@@ -178,13 +200,13 @@ class WinogradConv final : public ConvLayer<F> {
 
   void with_patch(const Block& block, const Input& input, bool* uneven, auto use) const {
     const Range inputs = panels_.inputs(block.slice);
-    const Patch<KernelInput> patch(context_, shape_, input, block.region, inputs, inputs.size());
+    const Patch<typename F::Input> patch(context_, shape_, input, block.region, inputs, inputs.size());
     if constexpr (!F::kInteger) mark_uneven_tiles(context_, tiling_, block, patch, uneven);
     use(patch);
   }
 
   // Transforms tiles along a row of the grid, from `first` on. The job says how many, and where to.
-  void transform(const Patch<KernelInput>& patch, Extents first, WinogradInputJob<KernelInput> job) const {
+  void transform(const Patch<typename F::Input>& patch, Extents first, WinogradInputJob<F> job) const {
     for (const int axis : {kHeight, kWidth}) first[axis] *= tiling_.axes[axis].outputs * tiling_.cell[axis];
     job.row_stride = patch.strides()[kHeight] * tiling_.cell[kHeight];
     job.channels = job.pixel_stride = patch.strides()[kWidth] * tiling_.cell[kWidth];
@@ -257,6 +279,8 @@ class WinogradConv final : public ConvLayer<F> {
   const WinogradTiling tiling_;
   const FilterPanels panels_;
   const int64_t run_length_, point_depth_;
+  const bool paired_;
+  const int unpaired_point_;
   Blocks blocks_;
   std::optional<PanelWeights<Weight, WinogradFilter<F>>> weights_;
   std::optional<RoundedFilter> rounded_;  // in their place

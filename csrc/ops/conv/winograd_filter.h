@@ -37,6 +37,21 @@ struct WinogradFilter {
         }
       }
     }
+    if constexpr (F::kInteger) {
+      for (int point = 0; paired && point < tiling.tile.points(); ++point)
+        add_terms(to + point * point_depth * width, width);
+    }
+  }
+
+  // Each column's term in paired products goes into the spare row behind a point's weights.
+  void add_terms(Weight* weights, int64_t width) const {
+    const int64_t row = width * F::kUnit;
+    const Scratch<uint32_t> terms(width);
+    std::fill_n(terms.data(), width, 0);
+    for (int64_t unit = 0; unit + kPairPeriod <= run_length / F::kUnit; unit += kPairPeriod) {
+      for (int64_t i = 0; i < row; ++i) terms[i / F::kUnit] += weights[unit * row + i] * weights[(unit + 1) * row + i];
+    }
+    std::memcpy(weights + run_length * width, terms.data(), width * sizeof(uint32_t));
   }
 
   // The taps of a piece that meet one pixel of each cell, of which `plain` holds `count` weights each. Null is zero.
@@ -61,6 +76,7 @@ struct WinogradFilter {
   const WinogradKernels<F>& kernels;
   int64_t run_length;   // of one piece
   int64_t point_depth;  // of all pieces
+  bool paired;
 };
 
 }  // namespace torch_ext

@@ -56,7 +56,7 @@ void round_panel(const Context& context, const Sections& sections, const float* 
 RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, int64_t runs)
     : context_(context),
       sections_(sections),
-      paired_(may_be_paired(context, sections) && context.target->integer->paired_rounded_gemm != nullptr &&
+      paired_(may_be_paired(context, sections) && context.target->integer->paired.rounded_gemm != nullptr &&
               columns >= kFewestPairedColumns),
       rows_(rows),
       section_count_(runs * sections.count()),
@@ -123,7 +123,7 @@ GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* w
 
 void RoundedRows::multiply(const GemmJob<Rounded>& job) const {
   const IntegerKernels& kernels = *context_.target->integer;
-  multiply_in_chunks(job, paired_ ? kernels.paired_rounded_gemm : kernels.rounded_gemm, paired_);
+  multiply_in_chunks(job, paired_ ? kernels.paired.rounded_gemm : kernels.rounded_gemm, paired_);
 }
 
 }  // namespace torch_ext

@@ -120,6 +120,14 @@ def test_ties_round_to_even_before_the_zero_point_is_added(target):
     assert y.flatten().tolist() == [1, 1, 2, 3, 3, 3, 4, 5]
 
 
+@pytest.mark.parametrize(("dtype", "zero_point"), [(torch.uint8, 0), (torch.uint8, 201), (torch.int8, -77)])
+def test_results_far_beyond_int32_saturate(target, dtype, zero_point):
+    x, w = torch.full((1, 4, 9), 255, dtype=torch.uint8), torch.tensor([127, -127, 0] * 23, dtype=torch.int8)
+    output = {"output_scale": 1e-9, "output_zero_point": zero_point, "output_dtype": dtype}
+    y = torch_ext.functional.qconv(x, 1.0, 0, w.view(-1, 1, 1).repeat(1, 4, 1), 1.0, **output)
+    assert y[0].T.tolist() == [[torch.iinfo(dtype).max, torch.iinfo(dtype).min, zero_point] * 23] * 9
+
+
 def test_module_is_qconv_and_follows_its_state_dict():
     x, w = random_bytes((2, 8, 9, 9), torch.int8), random_bytes((6, 4, 3, 3), torch.uint8)
     scales, bias = torch.rand(6) + 0.1, torch.randn(6)

@@ -41,44 +41,10 @@ inline Floats residual_term(LaneBytes residual, const QuantEpilogue& e) {
   return convert<Floats>(widen(residual) - e.residual_zero) * e.residual_scale;
 }
 
-// NaN becomes the lower bound. The rounder's own low byte is zero.
-inline LaneBytes to_bytes(Floats y, const QuantEpilogue& e) {
-  const Floats held = min(max(y, splat<Floats>(e.low)), splat<Floats>(e.high));
-  return narrow(bits_as<Ints>(held + FloatBits<float>::kRounder) + e.zero_point);
-}
-
-// T is int32_t for sums, and uint8_t or float for elementwise work.
-template <class T>
-[[gnu::flatten, gnu::noinline]] void finish_rows(const RowsJob<T>& job, const QuantEpilogue& epilogue) {
-  const QuantEpilogue e = epilogue;
-  const auto read_integers = [&](auto access, const T* input, int64_t channel) {
-    const Ints offset = access.template read<Ints>(e.offset + channel);
-    if constexpr (sizeof(T) == 1) {
-      return widen(access.template read<LaneBytes>(input)) + offset;
-    } else {
-      return access.template read<Ints>(input) + offset;
-    }
-  };
-  if (e.type == QuantOutput::int32) {
-    return each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
-      access.write(static_cast<int32_t*>(e.output) + offset, read_integers(access, input, channel));
-    });
-  }
-  with_activation<Rounding::portable, Floats>(e.activation, [&](auto activate) {
-    each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
-      Floats y = std::is_same_v<T, float> ? access.template read<Floats>(input)
-                                          : convert<Floats>(read_integers(access, input, channel));
-      y = y * access.template read<Floats>(e.scale + channel) + access.template read<Floats>(e.bias + channel);
-      if (e.residual != nullptr) y += residual_term(access.template read<LaneBytes>(e.residual + offset), e);
-      if (e.slopes != nullptr) y = y > 0.0F ? y : y * access.template read<Floats>(e.slopes + channel);
-      y = activate(y) * e.after_activation;
-      if (e.type == QuantOutput::bytes) {
-        access.write(static_cast<uint8_t*>(e.output) + offset, to_bytes(y, e));
-      } else {
-        access.write(static_cast<float*>(e.output) + offset, y);
-      }
-    });
-  });
+inline ByteBounds bounds_of(const QuantEpilogue& e) {
+  constexpr float kRounder = FloatBits<float>::kRounder;
+  const float low = e.low < e.high ? e.low : e.high;
+  return {low, e.high, e.zero_point, bits_as<int32_t>(low + kRounder) - bits_as<int32_t>(kRounder)};
 }
 
 template <class T>
@@ -134,8 +100,8 @@ inline void finish_in_registers(Tile<Vec<T>, Rows, Cols>& tile, const FloatEpilo
   });
 }
 
-template <int Rows, int Cols>
-inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogue& epilogue, const int64_t* rows,
+template <class V, int Rows, int Cols>
+inline void finish_in_registers(Tile<V, Rows, Cols>& tile, const QuantEpilogue& epilogue, const int64_t* rows,
                                 int64_t channel, auto access) {
   const QuantEpilogue e = epilogue;
   Tile<Floats, Rows, Cols> real;
@@ -143,7 +109,11 @@ inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogu
     const Ints offset = access.template read<Ints>(e.offset + channel, col);
     const Floats scale = access.template read<Floats>(e.scale + channel, col);
     const Floats bias = access.template read<Floats>(e.bias + channel, col);
-    unroll<Rows>([&](int row) { real.at[row][col] = convert<Floats>(tile.at[row][col] + offset) * scale + bias; });
+    unroll<Rows>([&](int row) {
+      V sum = tile.at[row][col];
+      if constexpr (std::is_same_v<V, Ints>) sum += offset;
+      real.at[row][col] = convert<Floats>(sum) * scale + bias;
+    });
   });
   if (e.residual != nullptr) {
     real.each([&](Floats& y, int row, int col) {
@@ -154,9 +124,82 @@ inline void finish_in_registers(Tile<Ints, Rows, Cols>& tile, const QuantEpilogu
     activate_spilled<Rounding::portable>(real, epilogue.activation);
     real.each([&](Floats& y, int, int) { y *= e.after_activation; });
   }
-  unroll<Rows>([&](int row) {
-    uint8_t* const pixel = static_cast<uint8_t*>(e.output) + channel + rows[row];
-    unroll<Cols>([&](int col) { access.write(pixel, col, to_bytes(real.at[row][col], e)); });
+  const ByteBounds bounds = bounds_of(e);
+  uint8_t* pixels[Rows];
+  unroll<Rows>([&](int row) { pixels[row] = static_cast<uint8_t*>(e.output) + channel + rows[row]; });
+  constexpr int kCount = Rows * Cols;
+  unroll<(kCount + 3) / 4>([&](int four) {
+    const auto index = [&](int i) { return 4 * four + i < kCount ? 4 * four + i : kCount - 1; };
+    Floats y[4];
+    LaneBytes bytes[4];
+    unroll<4>([&](int i) { y[i] = real.at[index(i) / Cols][index(i) % Cols]; });
+    round_to_bytes(y, bounds, bytes);
+    unroll<4>([&](int i) {
+      if (4 * four + i < kCount) access.write(pixels[index(i) / Cols], index(i) % Cols, bytes[i]);
+    });
+  });
+}
+
+// Four rows at a time, which share their terms. The last row stands in for those that are missing.
+template <class T>
+inline void finish_as_tiles(const RowsJob<T> job, const QuantEpilogue& e) {
+  constexpr int kRows = 4;
+  using V = std::conditional_t<std::is_same_v<T, float>, Floats, Ints>;
+  for (int64_t first = 0; first < job.rows; first += kRows) {
+    const T* inputs[kRows];
+    int64_t offsets[kRows];
+    unroll<kRows>([&](int i) {
+      const int64_t row = smaller(first + i, job.rows - 1);
+      inputs[i] = job.input + row * job.input_stride;
+      offsets[i] = job.output_rows != nullptr ? job.output_rows[row] : row * job.output_stride;
+    });
+    along(job.columns, [&](auto access, int64_t c) {
+      Tile<V, kRows, 1> tile;
+      tile.each([&](V& x, int row, int) {
+        if constexpr (sizeof(T) == 1) {
+          x = widen(access.template read<LaneBytes>(inputs[row] + c));
+        } else {
+          x = access.template read<V>(inputs[row] + c);
+        }
+      });
+      finish_in_registers(tile, e, offsets, job.channel + c, RowAccess<1, decltype(access)>{access});
+    });
+  }
+}
+
+// T is int32_t for sums, and uint8_t or float for elementwise work.
+template <class T>
+[[gnu::flatten, gnu::noinline]] void finish_rows(const RowsJob<T>& job, const QuantEpilogue& epilogue) {
+  const QuantEpilogue e = epilogue;
+  if (fits_registers(e) && e.activation.kind == ActivationKind::none && job.rows > 2) return finish_as_tiles(job, e);
+  const ByteBounds bounds = bounds_of(e);
+  const auto read_integers = [&](auto access, const T* input, int64_t channel) {
+    const Ints offset = access.template read<Ints>(e.offset + channel);
+    if constexpr (sizeof(T) == 1) {
+      return widen(access.template read<LaneBytes>(input)) + offset;
+    } else {
+      return access.template read<Ints>(input) + offset;
+    }
+  };
+  if (e.type == QuantOutput::int32) {
+    return each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
+      access.write(static_cast<int32_t*>(e.output) + offset, read_integers(access, input, channel));
+    });
+  }
+  with_activation<Rounding::portable, Floats>(e.activation, [&](auto activate) {
+    each_vector<kLanes<float>>(job, [&](auto access, const T* input, int64_t offset, int64_t channel) {
+      Floats y = std::is_same_v<T, float> ? access.template read<Floats>(input)
+                                          : convert<Floats>(read_integers(access, input, channel));
+      y = y * access.template read<Floats>(e.scale + channel) + access.template read<Floats>(e.bias + channel);
+      if (e.residual != nullptr) y += residual_term(access.template read<LaneBytes>(e.residual + offset), e);
+      if (e.slopes != nullptr) y = y > 0.0F ? y : y * access.template read<Floats>(e.slopes + channel);
+      y = activate(y) * e.after_activation;
+      if (e.type == QuantOutput::bytes) {
+        access.write(static_cast<uint8_t*>(e.output) + offset, round_to_bytes(y, bounds));
+      } else {
+        access.write(static_cast<float*>(e.output) + offset, y);
+      }
+    });
   });
 }
 

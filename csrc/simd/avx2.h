@@ -71,6 +71,17 @@ inline LaneBytes narrow(Ints value) {
   return bits_as<LaneBytes>(_mm_cvtsi128_si64(joined));
 }
 
+inline void round_to_bytes(const Floats (&y)[4], const ByteBounds& bounds, LaneBytes (&bytes)[4]) {
+  const auto whole = [&](int i) { return _mm256_cvtps_epi32(min(splat<Floats>(bounds.high), y[i])); };
+  const __m256i low = _mm256_set1_epi16(static_cast<int16_t>(bounds.whole_low));
+  const __m256i lowest = _mm256_set1_epi8(static_cast<char>(bounds.whole_low + bounds.zero_point));
+  const auto pair = [&](int i) { return _mm256_subs_epi16(_mm256_packs_epi32(whole(i), whole(i + 1)), low); };
+  const __m256i packed = _mm256_add_epi8(_mm256_packus_epi16(pair(0), pair(2)), lowest);
+  const auto sorted =
+      bits_as<Vec<int64_t>>(_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  unroll<4>([&](int i) { bytes[i] = bits_as<LaneBytes>(int64_t{sorted[i]}); });
+}
+
 // Assembly, because GCC copies and spills the accumulators of the equivalent intrinsics.
 inline Floats add_product(Floats sum, Floats a, Floats b) {
   __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -96,6 +96,20 @@ inline Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 
 inline LaneBytes narrow(Ints value) { return bits_as<LaneBytes>(_mm512_cvtepi32_epi8(raw(value))); }
 
+inline void round_to_bytes(const Floats (&y)[4], const ByteBounds& bounds, LaneBytes (&bytes)[4]) {
+  const auto whole = [&](int i) { return _mm512_cvtps_epi32(min(splat<Floats>(bounds.high), y[i])); };
+  const __m512i low = _mm512_set1_epi16(static_cast<int16_t>(bounds.whole_low));
+  const __m512i lowest = _mm512_set1_epi8(static_cast<char>(bounds.whole_low + bounds.zero_point));
+  const auto pair = [&](int i) { return _mm512_subs_epi16(_mm512_packs_epi32(whole(i), whole(i + 1)), low); };
+  const __m512i packed = _mm512_add_epi8(_mm512_packus_epi16(pair(0), pair(2)), lowest);
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i sorted = _mm512_permutexvar_epi32(order, packed);
+  bytes[0] = bits_as<LaneBytes>(_mm512_castsi512_si128(sorted));
+  bytes[1] = bits_as<LaneBytes>(_mm512_extracti32x4_epi32(sorted, 1));
+  bytes[2] = bits_as<LaneBytes>(_mm512_extracti32x4_epi32(sorted, 2));
+  bytes[3] = bits_as<LaneBytes>(_mm512_extracti32x4_epi32(sorted, 3));
+}
+
 // Assembly, because GCC copies and spills the accumulators of the equivalent intrinsics.
 #ifdef __AVX512VNNI__
 inline Ints dot_pairs(Ints sum, Ints a, Ints b) {

@@ -102,6 +102,19 @@ struct FloatBits<double> {
   static constexpr double kRounder = 0x1.8p52;
 };
 
+// NaN becomes the lower bound. The rounder's own low byte is zero.
+inline LaneBytes round_to_bytes(Floats y, const ByteBounds& bounds) {
+  const Floats held = min(max(y, splat<Floats>(bounds.low)), splat<Floats>(bounds.high));
+  return narrow(bits_as<Ints>(held + FloatBits<float>::kRounder) + bounds.zero_point);
+}
+
+// AVX overloads this with saturating packs, which narrow four vectors in fewer steps. Counted from the lower bound,
+// values saturate at it, and so do NaN and all that overflows int32 below.
+template <std::same_as<Floats> V>
+inline void round_to_bytes(const V (&y)[4], const ByteBounds& bounds, LaneBytes (&bytes)[4]) {
+  unroll<4>([&](int i) { bytes[i] = round_to_bytes(y[i], bounds); });
+}
+
 constexpr double inverse_factorial(int n) { return n <= 1 ? 1 : inverse_factorial(n - 1) / n; }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2.

@@ -185,6 +185,13 @@ inline LaneBytes narrow(V value) {
   return convert<LaneBytes>(convert<VecOf<uint16_t, kLanes<int32_t>>>(value));
 }
 
+// A byte is round(clamp(y, low, high)) + zero_point, and the bounds keep that in the range of uint8 or int8.
+struct ByteBounds {
+  float low, high;
+  int32_t zero_point;
+  int32_t whole_low;  // rounded
+};
+
 // Each lane of `sum` gains the dot product of the two int16 in that lane of `a` and `b`.
 template <std::same_as<Ints> V>
 inline V dot_pairs(V sum, V a, V b) {

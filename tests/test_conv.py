@@ -299,3 +299,15 @@ def test_a_depthwise_filter_whose_stride_divides_its_dilation(target, stride, di
     x, w = channels_last(torch.randn(2, 20, 17, 71)), torch.randn(20, 1, 3, 3)
     window = [stride] * 2, [padding] * 4, [dilation] * 2, 20
     assert_near(ops.packed_conv2d(x, w, None, *window), reference_conv(x, w, None, *window))
+
+
+@pytest.mark.parametrize("algorithm", ["winograd_2x2", "winograd_4x4", "winograd_row"])
+@pytest.mark.parametrize(("padding", "dilation"), [(0, 1), (1, 1), (2, 2), (9, 1)])
+def test_winograd_gives_the_same_bits_where_it_reads_its_input_in_place(target, algorithm, padding, dilation):
+    native.force_algorithm(algorithm)
+    wider, w = torch.randn(2, 23, 41, 48), torch.randn(24, 32, 3, 3)
+    wider[1, 9, 11, 20], wider[0, 0, 39, 9] = 1e8, 1e8
+    x, window = wider[..., 8:40].permute(0, 3, 1, 2), (1, [padding], dilation)
+    y = ops.packed_conv2d(x, w, None, *window)
+    assert native.latest_algorithm() == algorithm
+    assert_same(y, ops.packed_conv2d(x.contiguous(), w, None, *window))

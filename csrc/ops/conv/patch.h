@@ -29,6 +29,11 @@ struct PatchAxis {
 };
 using Region = std::array<PatchAxis, kAxes>;
 
+// Of an axis with one segment.
+inline bool is_inside(const PatchAxis& axis, const Window& window) {
+  return axis.origin >= 0 && axis.source(axis.length - 1) < window.input;
+}
+
 // One segment for each tap, so that a large stride or dilation costs no memory.
 inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
   const int64_t origin = outputs.begin * window.stride - window.padding;
@@ -53,7 +58,11 @@ inline Extents extents_of(const Region& region) {
   return {region[0].size(), region[1].size(), region[2].size(), region[3].size()};
 }
 
-// Strides scaled by each axis's output_step or tap_step.
+inline Extents corner_of(const Region& region) {
+  return {region[0].origin, region[1].origin, region[2].origin, region[3].origin};
+}
+
+// Strides scaled by one of each axis's steps.
 inline Extents stepped(const Extents& strides, const Region& region, int64_t PatchAxis::* step) {
   Extents result;
   for (int axis = 0; axis < kAxes; ++axis) result[axis] = strides[axis] * (region[axis].*step);

@@ -29,6 +29,7 @@ class WinogradConv final : public ConvLayer<F> {
   using KernelInput = typename F::KernelInput;
   using Weight = typename F::Weight;
   using Block = WinogradBlock;
+  using Pixels = WinogradPixels<typename F::Input>;
 
  public:
   WinogradConv(const Context& context, const ConvProblem<F>& problem, int tile)
@@ -50,14 +51,17 @@ class WinogradConv final : public ConvLayer<F> {
                                                    static_cast<double>(volume(tiling_.tiles) * phases));
     const int64_t weight_bytes = problem.int16 ? sizeof(int16_t) : sizeof(Weight);
     const bool streamed = weight_count * weight_bytes > share_of_l2(kSmallWeightsShare);
-    blocks_ = Blocks(
-        {.extents = tiling_.tiles,
-         .size = (streamed ? kManyTiles : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
-         .rows = tiling_.pieces[kHeight],
-         .planes = tiling_.pieces[kDepth] > 1 ? kWinogradPlanes : 1,
-         .columns = panels_.count(),
-         .heavy_weights = streamed && shape_.group_outputs() > volume(tiling_.tiles)},
-        phases % threads.count == 0 ? 1 : threads.count);
+    // Weights that far outweigh a small image are better read once, by threads that share the image.
+    const int64_t tiles = volume(tiling_.tiles);
+    const int64_t many = tiles <= 2 * kManyTiles && shape_.group_outputs() >= 2 * tiles ? 2 * kManyTiles : kManyTiles;
+    blocks_ =
+        Blocks({.extents = tiling_.tiles,
+                .size = (streamed ? many : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
+                .rows = tiling_.pieces[kHeight],
+                .planes = tiling_.pieces[kDepth] > 1 ? kWinogradPlanes : 1,
+                .columns = panels_.count(),
+                .heavy_weights = streamed && shape_.group_outputs() > tiles},
+               phases % threads.count == 0 ? 1 : threads.count);
     this->threads = threads.count;
     this->tasks = blocks_.tasks() * phases;
     const PackingKey key{.kernel = &kernels_, .groups = shape_.groups, .cell = tiling_.cell};
@@ -97,14 +101,14 @@ class WinogradConv final : public ConvLayer<F> {
     const int64_t stride = point_stride(block);
     const Extents grid_strides = dense_strides(block.grid, (tiling_.tile.points() | 1) * stride);
     const Scratch<KernelInput> transformed(volume(block.grid) * grid_strides[kWidth]);
-    with_patch(block, input, uneven, [&](const Patch<typename F::Input>& patch) {
-      for_each_row(block.grid, [&](const Extents& row) {
-        transform(patch, row,
-                  {.tiles = block.grid[kWidth],
-                   .output = &transformed[offset_of(row, grid_strides)],
-                   .tile_stride = grid_strides[kWidth],
-                   .point_stride = stride});
-      });
+    int64_t done = 0;
+    each_strip(block, input, uneven, [&](const Pixels& pixels, const Extents& first, int64_t tiles) {
+      transform(pixels, first,
+                {.tiles = tiles,
+                 .output = &transformed[done * grid_strides[kWidth]],
+                 .tile_stride = grid_strides[kWidth],
+                 .point_stride = stride});
+      done += tiles;
     });
     const int64_t tiles = volume(extents_of(block.box));
     const Scratch<int64_t> offsets(tiles + volume(tiling_.pieces));
@@ -161,23 +165,7 @@ class WinogradConv final : public ConvLayer<F> {
     const Sections& sections = rounded_->sections();
     const int64_t points = tiling_.tile.points();
     const RoundedRows rows(context_, sections, panels_.outputs(block.slice).size(), volume(block.grid) * points);
-    with_patch(block, input, uneven, [&](const Patch<typename F::Input>& patch) {
-      const int64_t stride = point_stride(block);
-      const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
-      const Scratch<float> floats(together * points * stride);
-      const Scratch<int64_t> offsets(together * points);
-      list_offsets({1, 1, 1, together * points}, {0, 0, 0, stride}, 0, offsets.data());
-      int64_t done = 0;
-      for_each_row(block.grid, [&](Extents at) {
-        for (; at[kWidth] < block.grid[kWidth]; at[kWidth] += together) {
-          const int64_t tiles = smaller(together, block.grid[kWidth] - at[kWidth]);
-          transform(patch, at,
-                    {.tiles = tiles, .output = floats.data(), .tile_stride = points * stride, .point_stride = stride});
-          rows.fill({done, done + tiles * points}, 0, floats.data(), offsets.data(), rounded_->balance());
-          done += tiles * points;
-        }
-      });
-    });
+    transform_and_round(block, input, uneven, rows);
     const Extents grid_strides = dense_strides(block.grid, points * rows.row_stride());
     GemmJob<Rounded> job = rows.job({}, nullptr);
     job.rows = volume(extents_of(block.box));
@@ -198,21 +186,70 @@ class WinogradConv final : public ConvLayer<F> {
     });
   }
 
-  void with_patch(const Block& block, const Input& input, bool* uneven, auto use) const {
+  void transform_and_round(const Block& block, const Input& input, bool* uneven, const RoundedRows& rows) const {
+    const int64_t points = tiling_.tile.points();
+    const int64_t stride = point_stride(block);
+    const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
+    const Scratch<float> floats(together * points * stride);
+    const Scratch<int64_t> offsets(together * points);
+    list_offsets({1, 1, 1, together * points}, {0, 0, 0, stride}, 0, offsets.data());
+    int64_t done = 0;
+    each_strip(block, input, uneven, [&](const Pixels& pixels, Extents at, int64_t count) {
+      for (; at[kWidth] < count; at[kWidth] += together) {
+        const int64_t tiles = smaller(together, count - at[kWidth]);
+        transform(pixels, at,
+                  {.tiles = tiles, .output = floats.data(), .tile_stride = points * stride, .point_stride = stride});
+        rows.fill({done, done + tiles * points}, 0, floats.data(), offsets.data(), rounded_->balance());
+        done += tiles * points;
+      }
+    });
+  }
+
+  // The transform reads whole vectors of channels, and the tiles of a filter in pieces share their input.
+  bool may_read_in_place() const {
+    return problem_.input.layout.channel_stride == 1 && !problem_.input.is_signed && shape_.groups == 1 &&
+           shape_.in_channels % (products_.lanes * F::kUnit) == 0 && volume(tiling_.cell) == 1 &&
+           volume(tiling_.pieces) == 1;
+  }
+
+  // Calls use(pixels, first tile in them, count) for the tiles of the grid, in order, and marks the uneven ones.
+  void each_strip(const Block& block, const Input& input, bool* uneven, auto use) const {
+    const auto take = [&](const Block& part, const Pixels& pixels) {
+      if constexpr (!F::kInteger) mark_uneven_tiles(context_, tiling_, part, pixels, uneven);
+      uneven += volume(extents_of(part.box));
+      for_each_row(part.grid, [&](const Extents& row) { use(pixels, row, part.grid[kWidth]); });
+    };
     const Range inputs = panels_.inputs(block.slice);
-    const Patch<typename F::Input> patch(context_, shape_, input, block.region, inputs, inputs.size());
-    if constexpr (!F::kInteger) mark_uneven_tiles(context_, tiling_, block, patch, uneven);
-    use(patch);
+    const auto take_copied = [&](const Block& part) {
+      const Patch<typename F::Input> patch(context_, shape_, input, part.region, inputs, inputs.size());
+      take(part, {patch.data(), patch.strides(), inputs.size()});
+    };
+    if (!may_read_in_place()) return take_copied(block);
+    for_each_row(block.grid, [&](const Extents& row) {
+      const auto strip = [&](Range tiles) {
+        return tiling_.strip(block, {row[kBatch], row[kDepth], row[kHeight], tiles.begin}, tiles.size());
+      };
+      const Range inside = tiling_.tiles_inside(block, row);
+      if (inside.begin > 0) take_copied(strip({0, inside.begin}));
+      if (inside.size() > 0) {
+        const Block part = strip(inside);
+        const Extents& strides = input.layout.strides;
+        take(part, {input.data + offset_of(corner_of(part.region), strides),
+                    stepped(strides, part.region, &PatchAxis::step), inputs.size()});
+      }
+      if (inside.end < block.grid[kWidth]) take_copied(strip({inside.end, block.grid[kWidth]}));
+    });
   }
 
   // Transforms tiles along a row of the grid, from `first` on. The job says how many, and where to.
-  void transform(const Patch<typename F::Input>& patch, Extents first, WinogradInputJob<F> job) const {
+  void transform(const Pixels& pixels, Extents first, WinogradInputJob<F> job) const {
     for (const int axis : {kHeight, kWidth}) first[axis] *= tiling_.axes[axis].outputs * tiling_.cell[axis];
-    job.row_stride = patch.strides()[kHeight] * tiling_.cell[kHeight];
-    job.channels = job.pixel_stride = patch.strides()[kWidth] * tiling_.cell[kWidth];
+    job.row_stride = pixels.strides[kHeight] * tiling_.cell[kHeight];
+    job.pixel_stride = pixels.strides[kWidth] * tiling_.cell[kWidth];
+    job.channels = pixels.channels * tiling_.cell[kWidth];
     // Each row of a cell overwrites what the last vector of the one before it wrote in excess.
     for (int64_t y = 0; y < tiling_.cell[kHeight]; ++y, ++first[kHeight], job.output += job.channels) {
-      job.input = patch.data() + offset_of(first, patch.strides());
+      job.input = pixels.data + offset_of(first, pixels.strides);
       kernels_.input(job);
     }
   }

@@ -9,25 +9,25 @@ namespace torch_ext {
 // Marks, for each group of the patch in turn, the tiles whose input holds an outlier.
 template <class T>
 void mark_uneven_tiles(const Context& context, const WinogradTiling& tiling, const WinogradBlock& block,
-                       const Patch<T>& patch, bool* uneven) {
+                       const WinogradPixels<T>& patch, bool* uneven) {
   const Extents tiles = extents_of(block.box);
   const Extents& pixels = block.pixels;
   const auto tile_window = [&](int axis, int64_t outputs) {
     const int64_t cells = tiling.pieces[axis] * tiling.axes[axis].taps + tiling.axes[axis].outputs - 1;
     return Window{cells * tiling.cell[axis], outputs, tiling.shape.axes[axis].taps, tiling.cell[axis]};
   };
-  const Extents& strides = patch.strides();
+  const Extents& strides = patch.strides;
   Extents planes = tiles;
   planes[kDepth] += tiling.pieces[kDepth] - 1;
   const Extents plane_strides = dense_strides(planes, 1);
   const Scratch<bool> in_plane(volume(planes));
-  for (int64_t channel = 0; channel < strides[kWidth]; channel += tiling.shape.group_inputs()) {
+  for (int64_t channel = 0; channel < patch.channels; channel += tiling.shape.group_inputs()) {
     for_each_row(planes, [&](Extents row) {
       bool* const flags = &in_plane[offset_of(row, plane_strides)];
       const int64_t top = row[kHeight] * tiling.tile.vertical.outputs;
       row[kHeight] = top * tiling.cell[kHeight];
       context.floats<T>().find_outliers(
-          {patch.data() + offset_of(row, strides) + channel, strides[kHeight], strides[kWidth],
+          {patch.data + offset_of(row, strides) + channel, strides[kHeight], strides[kWidth],
            tiling.shape.group_inputs(),
            tile_window(kHeight, smaller(tiling.tile.vertical.outputs, pixels[kHeight] - top)),
            tile_window(kWidth, tiling.tile.horizontal.outputs), pixels[kWidth], flags});

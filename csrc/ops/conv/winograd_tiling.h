@@ -21,6 +21,14 @@ struct WinogradBlock {
   int64_t first_pixel = 0;
 };
 
+// The input under a block, channels-last, in a patch or where it lies.
+template <class T>
+struct WinogradPixels {
+  const T* data;
+  Extents strides;
+  int64_t channels;
+};
+
 struct WinogradTiling {
   WinogradTiling(const ConvShape& convolution, WinogradTile kind)
       : shape(convolution),
@@ -76,6 +84,30 @@ struct WinogradTiling {
       block.region[axis] = {first * cell[axis] - window.padding, cells * cell[axis], window.dilation};
       block.first_pixel += first * block.layout.strides[axis];
       block.layout.strides[axis] *= window.dilation;
+    }
+    return block;
+  }
+
+  // The tiles of a row of a block whose input holds no padding, for a filter of one piece.
+  Range tiles_inside(const WinogradBlock& block, const Extents& row) const {
+    const Region first = strip(block, row, 1).region;
+    for (const int axis : {kDepth, kHeight}) {
+      if (!is_inside(first[axis], shape.axes[axis])) return {};
+    }
+    const PatchAxis& across = first[kWidth];
+    return indices_inside(across.origin, axes[kWidth].outputs * cell[kWidth] * across.step, block.grid[kWidth],
+                          shape.axes[kWidth].input - (across.length - 1) * across.step);
+  }
+
+  // Some tiles of such a row. It describes only their input.
+  WinogradBlock strip(WinogradBlock block, const Extents& first, int64_t count) const {
+    block.grid = {1, 1, 1, count};
+    block.box = box_of(block.grid);
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int64_t size = axes[axis].outputs;
+      block.pixels[axis] = smaller(block.grid[axis] * size, block.pixels[axis] - first[axis] * size);
+      block.region[axis].origin += first[axis] * size * cell[axis] * block.region[axis].step;
+      block.region[axis].length = (block.grid[axis] * size + axes[axis].taps - 1) * cell[axis];
     }
     return block;
   }

@@ -81,17 +81,24 @@ bool cpu_has_wide_multipliers() {
   return wide;
 }
 
+bool cpu_is_xeon() {
+  static const bool xeon = cpu_supports(Isa::avx512) && cpuid(0, 0).ebx == signature_INTEL_ebx;
+  return xeon;
+}
+
 void pause_briefly() { __builtin_ia32_pause(); }
 #elif defined(__aarch64__)
 void pause_briefly() { __asm__ volatile("isb"); }  // `yield` does nothing on most cores
 bool cpu_supports(Isa isa) { return isa <= Isa::neon || (isa == Isa::neon_dot && system_has_arm_dot_product()); }
 bool cpu_has_wide_multipliers() { return false; }
 bool cpu_has_separate_adders() { return false; }
+bool cpu_is_xeon() { return false; }
 #else
 void pause_briefly() {}
 bool cpu_supports(Isa isa) { return isa == Isa::generic; }
 bool cpu_has_wide_multipliers() { return false; }
 bool cpu_has_separate_adders() { return false; }
+bool cpu_is_xeon() { return false; }
 #endif
 
 int64_t share_of_l2(double share) {

@@ -16,6 +16,9 @@ bool cpu_has_wide_multipliers();
 // True where 64-byte additions have units of their own, which run beside the multipliers.
 bool cpu_has_separate_adders();
 
+// An Intel core with AVX-512 runs all of it on the two ports that multiply, and reads L3 hardly faster than memory.
+bool cpu_is_xeon();
+
 // That many bytes of one core's second-level cache, which blocks of work are sized by.
 int64_t share_of_l2(double share);
 

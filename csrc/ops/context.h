@@ -17,6 +17,8 @@ struct Context {
   // Beside such multiplies, fetching weights and skipping zeros cost more.
   bool multiplies_wide() const { return target->isa >= Isa::avx512 && cpu_has_wide_multipliers(); }
 
+  bool runs_on_xeon() const { return multiplies_wide() && cpu_is_xeon(); }
+
   // A few rows are never rounded to it, so strict mode, which ignores the batch, does without.
   bool multiplies_bfloat16() const { return target->matrix != nullptr && !strict; }
 

@@ -69,7 +69,7 @@ class Direct {
   BlockRequest block_request() const {
     constexpr double kPatchShare = 3.0 / 16;  // of L2, for a box's input, beside a chunk of weights
     constexpr int64_t kFewestPixels = 64;     // in a box; with fewer, weights cannot arrive from L3 in time
-    constexpr int64_t kFewestPaired = 120;    // likewise
+    constexpr int64_t kMorePixels = 120;      // the same, beside paired products or a slow L3
     constexpr int64_t kMostPixels = 256;      // keeps the tables of rows in L1
     const int64_t pixel_bytes = rounded_ ? depth_ * int64_t{sizeof(int16_t)}
                                 : paired_
@@ -80,16 +80,19 @@ class Direct {
     const int64_t most_pixels = kMostPixels * (depth_ * shape_.out_channels <= kThinPixel ? 4 : 1);
     const Extents outputs = shape_.outputs();
     const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
+    // A Xeon's cores are slow to read each other's results. Each had better keep its pixels from layer to layer.
+    constexpr int64_t kFewestOwnPixels = 60;
+    const bool keeps_pixels = context_.runs_on_xeon() && volume(outputs) >= kFewestOwnPixels * context_.threads.count;
+    const bool needs_more = paired_ || (rounded_ && context_.pairs_products()) || context_.runs_on_xeon();
     return {.extents = outputs,
             // Weights that outweigh a small image are better read once than the image is kept in L2.
             .size = heavy && volume(outputs) <= kMostPixels
                         ? kMostPixels
-                        : bounded(share_of_l2(kPatchShare) / pixel_bytes,
-                                  paired_ || (rounded_ && context_.pairs_products()) ? kFewestPaired : kFewestPixels,
+                        : bounded(share_of_l2(kPatchShare) / pixel_bytes, needs_more ? kMorePixels : kFewestPixels,
                                   most_pixels),
             .rows = smaller(shape_.axes[kHeight].taps, 4),
             .columns = panels_.count(),
-            .heavy_weights = heavy};
+            .heavy_weights = heavy && !keeps_pixels};
   }
 
   void compute(const Box& box, Range slice, const Weights& weights, const Source<typename F::Input>& source,
@@ -146,7 +149,7 @@ class Direct {
                 const Destination<F>& to, const PairedRows* paired = nullptr) const {
     const Extents extents = extents_of(box);
     const int64_t sparse_vectors =
-        fewest_sparse_vectors(context_, plain_rows(rows, paired), panels_.vectors(slice), weights);
+        fewest_sparse_vectors(context_, plain_rows(rows, paired), panels_.vectors(slice), weights, dense_share_);
     const int64_t most_panels = sparse_vectors <= kSparseVectors ? most_sparse_panels() : 1;
     const Scratch<typename F::Sum> sums(rows.rows * most_panels * panels_.widest());
     const Scratch<Weight> fresh_weights(weights.scratch_size());
@@ -247,6 +250,7 @@ class Direct {
   const int64_t depth_;
   const std::vector<TapCell> cells_ =
       may_skip_padding<F>(context_, problem_) ? tap_cells(shape_, F::kUnit) : std::vector<TapCell>{};
+  const double dense_share_ = cells_.empty() ? 1 : share_inside(shape_, F::kUnit);
   std::optional<RoundedFilter> rounded_;
   std::optional<PairedColumns> paired_;
 };

@@ -19,7 +19,8 @@ constexpr double kFinishCost = 4;
 constexpr double kPartialFinishCost = 3;  // more, where channels do not fill the vector
 constexpr double kTransformCost = 5;      // for each point of a Winograd tile, in or out
 constexpr double kStreamCost = 10;        // a weight from beyond L2; twice that beside wide multipliers
-constexpr double kSlowTransformCost = 9;  // of a float point, with only 16 registers or beside wide multipliers
+constexpr double kXeonStreamCost = 30;    // the same, from L3 or from memory
+constexpr double kSlowTransformCost = 9;  // of a float point with 16 registers or wide multipliers; any on a Xeon
 constexpr double kTileStagingCost = 14;   // with 16 registers, of staging a pixel and of searching it for outliers
 constexpr double kWideStagingCost = 5;    // the same with 32; twice that beside wide multipliers
 constexpr double kUnalignedCost = 2;
@@ -80,6 +81,7 @@ struct Work {
 double fetch_cost(const PlanRequest& request, const Work& work, double weights) {
   const double bytes = weights * work.lanes * sizeof(float);
   if (bytes <= static_cast<double>(share_of_l2(kCachedShare))) return 0;
+  if (request.runs_on_xeon) return weights * kXeonStreamCost;
   return weights * kStreamCost * (request.multiplies_wide ? 2 : 1) * (bytes > kMostCachedBytes ? kUncachedCost : 1);
 }
 
@@ -206,7 +208,7 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const bool is_wide = request.unit == 1 && request.multiplies_wide;
-  const double transform = spills || is_wide ? kSlowTransformCost : kTransformCost;
+  const double transform = spills || is_wide || request.runs_on_xeon ? kSlowTransformCost : kTransformCost;
   // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
   const double gathering = phases == 1 ? 1 : request.weights_kept ? 2 : 4;
   const double staging = spills              ? kTileStagingCost * gathering

@@ -29,6 +29,7 @@ struct PlanRequest {
   int64_t unit = 1;           // channels in one multiply
   bool is_float32 = false;
   bool multiplies_wide = false;
+  bool runs_on_xeon = false;
   bool skips_padding = false;
   unsigned winograd_tiles = 0;  // a bit for each of kWinogradTiles that may be used
   bool weights_kept = false;    // if not, packing is part of the cost

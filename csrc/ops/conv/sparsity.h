@@ -43,9 +43,11 @@ inline double sampled_density(const GemmJob<Float32>& job) {
 }
 
 // The fewest vectors of columns that the sparse kernel must take at once to be the faster one. Above
-// kSparseVectors if it cannot be, or must not: zero times an infinite weight is a NaN.
+// kSparseVectors if it cannot be, or must not: zero times an infinite weight is a NaN. The dense kernel
+// takes `dense_share` of its usual time, where it leaves out the padding.
 template <class F, class Weights>
-int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int64_t vectors, const Weights& weights) {
+int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int64_t vectors, const Weights& weights,
+                              double dense_share) {
   if constexpr (std::is_same_v<F, Float32>) {
     if (context.target->common->sparse_gemm != nullptr && weights.known_finite() &&
         (job.rows >= kFewestSparseRows || job.rows == 1) && job.run_length >= kShortestSparseRun &&
@@ -53,7 +55,8 @@ int64_t fewest_sparse_vectors(const Context& context, const GemmJob<F>& job, int
       const SparseStepCost cost = sparse_step_cost(context);
       const double step_cost =
           job.rows == 1 ? cost.one_row : cost.many_rows + kSparseFetchCost / static_cast<double>(job.rows);
-      const int64_t fewest = larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost) + 1);
+      const int64_t fewest =
+          larger(kFewestSparseVectors, static_cast<int64_t>(sampled_density(job) * step_cost / dense_share) + 1);
       if (fewest <= smaller(vectors, kSparseVectors)) return fewest;
     }
   }

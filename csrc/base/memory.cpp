@@ -23,7 +23,7 @@ constexpr size_t kRecycledBytesCap = 64 * kMiB;  // holds the live activations o
 constexpr size_t kRecycledBlocksCap = 256;       // the cache of a deep decoder; it keeps the search for a block short
 constexpr size_t kSmallestRecycled = 16 << 10;   // bytes; malloc serves smaller blocks from warm pages
 constexpr size_t kHugePage = 2 * kMiB;
-constexpr size_t kIdleScratchCap = 16 * kMiB;      // per thread; above what any ordinary layer takes
+constexpr size_t kScratchStackBytes = 16 * kMiB;  // per thread; above what any ordinary layer takes
 constexpr size_t kLargestBlock = size_t{1} << 47;  // the user address space
 
 // Stands in the cache line before each block.
@@ -126,19 +126,20 @@ class Recycler {
   size_t bytes_ = 0;
 };
 
-// Scopes nest, so a thread's scratch is a stack with one reusable block for each level.
+// Scopes nest, so a thread's scratch is a stack, whose addresses are still in cache from the scope before.
 struct ScratchStack {
-  std::array<void*, 24> idle{};
-  size_t level = 0;
-  size_t idle_bytes = 0;
+  char* base = nullptr;
+  size_t used = 0;
+  size_t blocks = 0;
 
-  void clear() {
-    for (void*& block : idle) free_block(std::exchange(block, nullptr));
-    idle_bytes = 0;
+  void release() {
+    if (blocks == 0) free_block(std::exchange(base, nullptr));
   }
-  ~ScratchStack() { clear(); }
+  ~ScratchStack() { release(); }
 };
 thread_local ScratchStack scratch_stack;
+
+size_t whole_lines(size_t bytes) { return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
 }  // namespace
 
@@ -176,29 +177,26 @@ void free_block(void* block) {
 
 void release_idle_memory() {
   Recycler::instance().clear();
-  scratch_stack.clear();
+  scratch_stack.release();
 }
 
 size_t recycled_bytes() { return Recycler::instance().bytes(); }
 
 void* push_scratch(size_t bytes) {
   ScratchStack& stack = scratch_stack;
-  void* block = std::exchange(stack.idle.at(stack.level), nullptr);
-  stack.idle_bytes -= capacity_of(block);
-  if (block == nullptr || capacity_of(block) < bytes) {
-    free_block(block);
-    block = allocate_block(bytes);
-  }
-  ++stack.level;
-  return block;
+  if (stack.base == nullptr && recycling()) stack.base = static_cast<char*>(fresh_block(kScratchStackBytes));
+  if (stack.base == nullptr || bytes >= kScratchStackBytes - stack.used) return allocate_block(bytes);
+  ++stack.blocks;
+  return stack.base + std::exchange(stack.used, stack.used + whole_lines(bytes));
 }
 
-void pop_scratch(void* block) {
+void pop_scratch(void* block, size_t bytes) {
   ScratchStack& stack = scratch_stack;
-  --stack.level;
-  if (!recycling() || stack.idle_bytes + capacity_of(block) > kIdleScratchCap) return recycle_block(block);
-  stack.idle[stack.level] = block;
-  stack.idle_bytes += capacity_of(block);
+  const size_t offset = reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(stack.base);
+  if (stack.base == nullptr || offset >= kScratchStackBytes) return recycle_block(block);
+  // A block that ends before a later one, as an optional one may, leaves a gap until the stack is empty.
+  if (offset + whole_lines(bytes) == stack.used) stack.used = offset;
+  if (--stack.blocks == 0) stack.used = 0;
 }
 
 }  // namespace torch_ext

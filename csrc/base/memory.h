@@ -29,14 +29,14 @@ using Buffer = std::shared_ptr<void>;
 inline Buffer make_buffer(int64_t bytes) { return {allocate_block(bytes), free_block}; }
 
 void* push_scratch(size_t bytes);
-void pop_scratch(void* block);
+void pop_scratch(void* block, size_t bytes);
 
 // Uninitialised working memory for one scope. Each thread reuses its own, which stays in its cache.
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(static_cast<T*>(push_scratch(checked_product(count, sizeof(T))))) {}
-  ~Scratch() { pop_scratch(data_); }
+  explicit Scratch(int64_t count) : bytes_(checked_product(count, sizeof(T))), data_(static_cast<T*>(push_scratch(bytes_))) {}
+  ~Scratch() { pop_scratch(data_, bytes_); }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
@@ -44,6 +44,7 @@ class Scratch {
   T& operator[](int64_t index) const { return data_[index]; }
 
  private:
+  size_t bytes_;
   T* data_;
 };
 

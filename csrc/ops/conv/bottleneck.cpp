@@ -8,7 +8,8 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kStepPixels = 224;  // made at a time: enough for the weights to arrive, few enough for L2
+constexpr int64_t kStepPixels =
+    224;  // made at a time: enough for the weights to arrive, few enough for L2. Twice in int8
 
 // Limits on the image after the first layer.
 constexpr int64_t kWidestRow = 1024;        // pixels; a step is at least one row
@@ -74,7 +75,7 @@ class Bottleneck final : public Layer {
     const Range rows{bounded(outputs.begin * down.stride - down.padding, 0, down.input), rows_read_by(outputs.end - 1)};
 
     // The ring holds whole steps, so that none wraps around, and the rows before a step that windows still need.
-    const int64_t step = bounded(kStepPixels / across.input, 1, larger(1, rows.size()));
+    const int64_t step = bounded(kStepPixels * (F::kInteger ? 2 : 1) / across.input, 1, larger(1, rows.size()));
     const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
     const Range channels = expand_.direct.panels().outputs(slice);
     const Layout layout = rows_of_scratch(across.input, channels);

@@ -125,9 +125,10 @@ class Direct {
   }
 
   // Beside a short sum, the instructions that fetch rows cost more than they save: 15% on Zen 3 and on Zen 5.
+  // A Xeon waits for a burst of them, and gains nothing.
   bool prefetches() const {
     const int64_t longest_short_sum = context_.target->isa >= Isa::avx512 ? 32 : 64;
-    return depth_ > longest_short_sum;
+    return depth_ > longest_short_sum && !context_.runs_on_xeon();
   }
 
   // Aims a job at the outputs of some panels.

@@ -288,8 +288,9 @@ class WinogradConv final : public ConvLayer<F> {
     for (int64_t panel = block.slice.begin; panel < block.slice.end; ++panel) {
       const auto [channels, width] = panels_.columns(panel);
       const OutputBlock<F> output(epilogue, block.layout, block.first_pixel, pixels, channels);
+      const bool prefetches = !output.staged() && !context_.runs_on_xeon();  // as in direct convolution
       for (int point = 0; point < tiling_.tile.points(); ++point) {
-        if (const Range part = even_part(volume(pixels), tiling_.tile.points(), point); !output.staged())
+        if (const Range part = even_part(volume(pixels), tiling_.tile.points(), point); prefetches)
           products_.prefetch(epilogue, {&output_pixels[part.begin], part.size(), channels.begin, channels.size()});
         product(panel, point, &sums[point * sums_stride]);
       }

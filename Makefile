@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CPP := $(shell find csrc tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-slow test-pretrained test-matrix test-arm bench bench-manual bench-manual-avx2 fuzz fuzz-models fuzz-in-place wheel sanitize sanitize-quick lint format
+.PHONY: build demo test test-slow test-pretrained test-matrix test-arm bench bench-manual bench-manual-avx2 bench-manual-xeon fuzz fuzz-models fuzz-in-place wheel sanitize sanitize-quick lint format
 
 .venv/ready: requirements-dev.txt requirements-test.txt
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -79,6 +79,12 @@ bench-manual-avx2: build .venv/peers
 	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders-avx2
 	$(BENCH) $(call networks,int) --output $(RESULTS)/networks-avx2
 	$(BENCH) --output $(RESULTS)/operators-avx2
+	$(BENCH).manual
+
+bench-manual-xeon: build .venv/peers
+	$(BENCH) $(call networks,) --output $(RESULTS)/networks-xeon
+	$(BENCH) networks --no-inductor --filter '^network .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-xeon-batch-8
+	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders-xeon
 	$(BENCH).manual
 
 fuzz: build

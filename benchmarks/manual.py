@@ -133,6 +133,7 @@ TABLES = {
     "generation-batches": generation,
     "encoders": encoders,
     "encoders-avx2": encoders,
+    "encoders-xeon": encoders,
     "precisions": precisions,
     "networks": networks,
     "operators": operators,
@@ -143,6 +144,8 @@ TABLES = {
     "networks-float32": networks,
     "networks-batch-8": networks,
     "networks-avx2": networks,
+    "networks-xeon": networks,
+    "networks-xeon-batch-8": networks,
     "operators-avx2": operators,
 }
 

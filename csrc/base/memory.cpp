@@ -23,7 +23,7 @@ constexpr size_t kRecycledBytesCap = 64 * kMiB;  // holds the live activations o
 constexpr size_t kRecycledBlocksCap = 256;       // the cache of a deep decoder; it keeps the search for a block short
 constexpr size_t kSmallestRecycled = 16 << 10;   // bytes; malloc serves smaller blocks from warm pages
 constexpr size_t kHugePage = 2 * kMiB;
-constexpr size_t kScratchStackBytes = 16 * kMiB;  // per thread; above what any ordinary layer takes
+constexpr size_t kScratchStackBytes = 16 * kMiB;   // per thread; above what any ordinary layer takes
 constexpr size_t kLargestBlock = size_t{1} << 47;  // the user address space
 
 // Stands in the cache line before each block.

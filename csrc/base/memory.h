@@ -35,7 +35,8 @@ void pop_scratch(void* block, size_t bytes);
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : bytes_(checked_product(count, sizeof(T))), data_(static_cast<T*>(push_scratch(bytes_))) {}
+  explicit Scratch(int64_t count)
+      : bytes_(checked_product(count, sizeof(T))), data_(static_cast<T*>(push_scratch(bytes_))) {}
   ~Scratch() { pop_scratch(data_, bytes_); }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

@@ -83,7 +83,7 @@ bench-manual-avx2: build .venv/peers
 
 bench-manual-xeon: build .venv/peers
 	$(BENCH) $(call networks,) --output $(RESULTS)/networks-xeon
-	$(BENCH) networks --no-inductor --filter '^network .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-xeon-batch-8
+	$(BENCH) networks --no-inductor --filter '^network .*batch 8 (resnet18|resnet50|mobilenet_v2|minilm)$$' --rounds 3 --output $(RESULTS)/networks-xeon-batch-8
 	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders-xeon
 	$(BENCH).manual
 

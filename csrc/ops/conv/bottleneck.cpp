@@ -8,8 +8,8 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kStepPixels =
-    224;  // made at a time: enough for the weights to arrive, few enough for L2. Twice in int8
+// Made at a time: enough for the weights to arrive, few enough for L2. Bytes leave room for twice as many.
+constexpr int64_t kStepPixels = 224;
 
 // Limits on the image after the first layer.
 constexpr int64_t kWidestRow = 1024;        // pixels; a step is at least one row

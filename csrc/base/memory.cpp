@@ -139,7 +139,7 @@ struct ScratchStack {
 };
 thread_local ScratchStack scratch_stack;
 
-size_t whole_lines(size_t bytes) { return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
+size_t whole_lines(size_t bytes) { return round_up(static_cast<int64_t>(bytes), kCacheLine); }
 
 }  // namespace
 

@@ -251,7 +251,7 @@ class Direct {
   const int64_t depth_;
   const std::vector<TapCell> cells_ =
       may_skip_padding<F>(context_, problem_) ? tap_cells(shape_, F::kUnit) : std::vector<TapCell>{};
-  const double dense_share_ = cells_.empty() ? 1 : share_inside(shape_, F::kUnit);
+  const double dense_share_ = share_inside(shape_, cells_);
   std::optional<RoundedFilter> rounded_;
   std::optional<PairedColumns> paired_;
 };

@@ -68,8 +68,7 @@ std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit) {
   return cells;
 }
 
-double share_inside(const ConvShape& shape, int64_t unit) {
-  const std::vector<TapCell> cells = tap_cells(shape, unit);
+double share_inside(const ConvShape& shape, const std::vector<TapCell>& cells) {
   return cells.empty() ? 1 : 1 - kRealSaving * (1 - share_of(shape, cells));
 }
 

@@ -29,7 +29,7 @@ struct TapCell {
 std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit);
 
 // The share of the products' time that is left.
-double share_inside(const ConvShape& shape, int64_t unit);
+double share_inside(const ConvShape& shape, const std::vector<TapCell>& cells);
 
 // A quantized input is padded with its zero point.
 template <class T>

@@ -232,7 +232,8 @@ Plan plan_convolution(const PlanRequest& request) {
     if (plan.cost < best.cost) best = plan;
   };
   const auto consider_products = [&](const Work& work) {
-    const double share = request.skips_padding && !work.int16 ? share_inside(request.shape, request.unit) : 1;
+    const double share =
+        request.skips_padding && !work.int16 ? share_inside(request.shape, tap_cells(request.shape, request.unit)) : 1;
     consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
     const bool is_thin_signal = request.shape.taps() == request.shape.axes[kWidth].taps && work.vectors == 1;
     const bool is_narrow = work.inputs <= work.lanes && (work.groups > 1 || is_thin_signal);

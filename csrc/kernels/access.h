@@ -1,6 +1,7 @@
 // Reads and writes a run of elements as whole vectors, and one that may be partial.
 #pragma once
 
+#include "base/arithmetic.h"
 #include "simd/vector.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
@@ -33,11 +34,12 @@ struct PartialVector {
   }
 };
 
-// Calls visit(access, index) for each vector of a run of floats.
-template <class Visit>
+// Calls visit(access, index) for each vector of a run of T. A byte takes the lane of a float.
+template <class T = float, class Visit>
 inline void along(int64_t count, Visit&& visit) {
+  constexpr int kStep = smaller(kLanes<T>, kLanes<float>);
   int64_t index = 0;
-  for (; index + kLanes<float> <= count; index += kLanes<float>) visit(WholeVector{}, index);
+  for (; index + kStep <= count; index += kStep) visit(WholeVector{}, index);
   if (index < count) visit(PartialVector{count - index}, index);
 }
 

@@ -19,8 +19,8 @@ inline Floats mish(Floats x) {
   return x * (x < -60.0F ? Floats{} : rise / (rise + 2.0F));
 }
 
-// x Phi(x) = max(x, 0) - |x| Phi(-|x|), and the logarithm of that tail is nearly a parabola. The polynomials are
-// minimax fits, which leave an error of 1e-7.
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|), and the logarithm of that tail is nearly a parabola. The polynomial is a
+// minimax fit, which leaves an error of 1e-7.
 template <Rounding R>
 inline Floats gelu(Floats x) {
   if constexpr (R == Rounding::portable) return x * normal_cdf<R>(x);  // int8 results depend on its last bit
@@ -28,8 +28,7 @@ inline Floats gelu(Floats x) {
   const Floats logarithm = polynomial(t, {6.119658e-06F, -3.24829314e-05F, -0.000494690965F, 0.00750824376F,
                                           -0.0527846498F, -0.459120315F, -1.15111496F, -0.999999822F});
   const Floats shifted = logarithm + kExponentRounder;
-  const Floats rest = polynomial(logarithm - (shifted - kExponentRounder),
-                                 {0.00132764872F, 0.00967554669F, 0.0555071328F, 0.240221196F, 0.693146967F, 1.0F});
+  const Floats rest = exp2_of_fraction(logarithm - (shifted - kExponentRounder));
   return fma(-rest, t * rounded_power_of_two(shifted), x * (x > 0.0F ? splat<Floats>(1.0F) : Floats{}));
 }
 
@@ -84,14 +83,14 @@ inline void with_activation(const Activation& activation, Run&& run) {
         if constexpr (R == Rounding::portable) return run([](V x) { return coarse_silu(x); });
         [[fallthrough]];
       case ActivationKind::silu:
-        return run([](V x) { return x * sigmoid_gate<R>(x); });
+        return run([](V x) { return times_sigmoid<R>(x, x); });
       case ActivationKind::coarse_gelu:
         if constexpr (R == Rounding::portable) return run([](V x) { return coarse_gelu(x); });
         [[fallthrough]];
       case ActivationKind::gelu:
         return run([](V x) { return gelu<R>(x); });
       case ActivationKind::quick_gelu:
-        return run([=](V x) { return x * sigmoid_gate<R>(x * low); });
+        return run([=](V x) { return times_sigmoid<R>(x, x * low); });
       case ActivationKind::tanh:
         return run([](V x) { return tanh<R>(x); });
       case ActivationKind::mish:
@@ -99,7 +98,7 @@ inline void with_activation(const Activation& activation, Run&& run) {
       case ActivationKind::elu:
         return run([=](V x) { return x > 0.0F ? x : exp_minus_one<R>(x) * low; });
       default:
-        return run([](V x) { return x * sigmoid_gate<R>(x * (x * x * (0.044715F * kTanhScale) + kTanhScale)); });
+        return run([](V x) { return times_sigmoid<R>(x, x * (x * x * (0.044715F * kTanhScale) + kTanhScale)); });
     }
   }
 }

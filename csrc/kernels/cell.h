@@ -15,14 +15,14 @@ namespace torch_ext::TORCH_EXT_TARGET {
     const auto gate = [&](int index) { return part(job.from_input, index) + part(job.from_state, index); };
     Floats hidden;
     if (job.cell != nullptr) {
-      const Floats kept = sigmoid_gate<kFast>(gate(1)) * read(access, job.cell + c);
-      const Floats cell = fma(sigmoid_gate<kFast>(gate(0)), tanh<kFast>(gate(2)), kept);
+      const Floats kept = times_sigmoid<kFast>(read(access, job.cell + c), gate(1));
+      const Floats cell = times_sigmoid<kFast>(tanh<kFast>(gate(2)), gate(0)) + kept;
       access.write(job.cell + c, cell);
-      hidden = sigmoid_gate<kFast>(gate(3)) * tanh<kFast>(cell);
+      hidden = times_sigmoid<kFast>(tanh<kFast>(cell), gate(3));
     } else {
       const Floats fresh =
-          tanh<kFast>(fma(sigmoid_gate<kFast>(gate(0)), part(job.from_state, 2), part(job.from_input, 2)));
-      hidden = fma(read(access, job.hidden + c) - fresh, sigmoid_gate<kFast>(gate(1)), fresh);
+          tanh<kFast>(times_sigmoid<kFast>(part(job.from_state, 2), gate(0)) + part(job.from_input, 2));
+      hidden = times_sigmoid<kFast>(read(access, job.hidden + c) - fresh, gate(1)) + fresh;
     }
     access.write(job.hidden + c, hidden);
     access.write(job.output + c, hidden);

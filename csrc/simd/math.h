@@ -252,21 +252,23 @@ inline Floats sigmoid(Floats x) {
   return 1.0F / (1.0F + exp<R>(max(splat<Floats>(-60.0F), -x)));
 }
 
-// A faster one for a factor, as in SiLU or an LSTM. It is 0 below -60.
+// 2^r for |r| <= 1/2. It is a minimax fit, which leaves an error of 1e-7.
+inline Floats exp2_of_fraction(Floats r) {
+  return polynomial(r, {0.00132764872F, 0.00967554669F, 0.0555071328F, 0.240221196F, 0.693146967F, 1.0F});
+}
+
+// value * sigmoid(x), as in SiLU or an LSTM. That is faster, since a factor may be 0 far below its smallest value.
 template <Rounding R>
-inline Floats sigmoid_gate(Floats x) {
+inline Floats times_sigmoid(Floats value, Floats x) {
   if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
-    return x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x));
+    return value * (x < -60.0F ? Floats{} : 1.0F / (1.0F + bounded_exp<R>(-x)));
   } else {
-    // e^-x = 2^n e^-r. The Pade form e^r = (even + odd) / (even - odd), good to 1e-8, shares the division, and leaves
-    // half of the work to the adders.
-    const Floats held = min(splat<Floats>(60.0F), x);
-    const Floats shifted = fma(held, splat<Floats>(-1.44269504F), splat<Floats>(kExponentRounder));
-    const Floats n = shifted - kExponentRounder;
-    const Floats r = fma(n, splat<Floats>(-2.12194440e-4F), fma(n, splat<Floats>(0x1.63p-1F), held));
-    const Floats even = fma(r * r, splat<Floats>(12.0F), splat<Floats>(120.0F));
-    const Floats odd = r * (r * r + 60.0F);
-    return x < -60.0F ? Floats{} : (even + odd) / fma(even - odd, rounded_power_of_two(shifted), even + odd);
+    // At these bounds the exponent's bits make the power infinite, and 0.
+    const Floats held = clamp(x, -88.5F, 88.0F);
+    const Floats factor = splat<Floats>(-1.44269504F);
+    const Floats shifted = fma(held, factor, splat<Floats>(kExponentRounder));
+    const Floats rest = exp2_of_fraction(fma(held, factor, kExponentRounder - shifted));
+    return value / fma(rest, rounded_power_of_two(shifted), splat<Floats>(1.0F));
   }
 }
 

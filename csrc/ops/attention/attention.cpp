@@ -139,7 +139,7 @@ class Task {
       job.weights = &keys_[panels.columns(panel).begin * p_.depth];
       job.weight_stride = panels.width(panel);
       job.columns = panels.columns(panel).size();
-      multiply_in_chunks(job, kernels_.gemm);
+      multiply_in_chunks(context_, job, kernels_.gemm);
       job.sums += job.columns;
     }
   }

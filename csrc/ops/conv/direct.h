@@ -239,7 +239,7 @@ class Direct {
     }
     const Scratch<Weight> fresh_weights(weights.scratch_size());
     job.weights = weights.get(panel, fresh_weights);
-    multiply_in_chunks(job, kernels_.gemm);
+    multiply_in_chunks(context_, job, kernels_.gemm);
   }
 
   const Context& context_;

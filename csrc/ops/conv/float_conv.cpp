@@ -118,7 +118,7 @@ Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& 
   const auto expand = depthwise ? if_planned(context, first, Algorithm::direct) : std::nullopt;
   const auto project = expand && third != nullptr ? if_pointwise(context, *third) : std::nullopt;
   if (!expand || (third != nullptr && !project)) return nullptr;
-  if (expand->problem.paired && !depthwise->context.pairs_floats()) return nullptr;  // the two share a target
+  if (expand->context.target != depthwise->context.target) return nullptr;  // both must cut the channels alike
   return prepare_bottleneck(*expand, *depthwise, project ? &*project : nullptr);
 }
 

@@ -69,7 +69,7 @@ class CellRows {
     }
     job.input_rows = &offsets[0];
     job.output_rows = &offsets[job.rows];
-    multiply_in_chunks(job, [&](const GemmJob<F>& chunk) {
+    multiply_in_chunks(context, job, [&](const GemmJob<F>& chunk) {
       const int64_t first_run = chunk.runs - job.runs, before = chunk.depth_before * F::kUnit;
       const std::span<const Part> parts =
           parts_of({{first_run, first_run + chunk.run_count}, {before, before + chunk.run_length}}, F::kUnit);

@@ -34,6 +34,12 @@ inline bool is_inside(const PatchAxis& axis, const Window& window) {
   return axis.origin >= 0 && axis.source(axis.length - 1) < window.input;
 }
 
+// One segment, from the first pixel that the outputs read to the last.
+inline PatchAxis spanning_axis(const Window& window, Range outputs) {
+  const int64_t span = (outputs.size() - 1) * window.stride + (window.taps - 1) * window.dilation + 1;
+  return {outputs.begin * window.stride - window.padding, span, 1, 1, 0, window.stride, window.dilation};
+}
+
 // One segment for each tap, so that a large stride or dilation costs no memory.
 inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
   const int64_t origin = outputs.begin * window.stride - window.padding;
@@ -43,13 +49,10 @@ inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
 inline Region region_under(const ConvShape& shape, const Box& box) {
   Region region;
   for (int axis = 0; axis < kAxes; ++axis) {
-    const Window& window = shape.axes[axis];
-    region[axis] = unfolded_axis(window, box[axis]);
-    const int64_t span = (box[axis].size() - 1) * window.stride + (window.taps - 1) * window.dilation + 1;
+    const PatchAxis unfolded = unfolded_axis(shape.axes[axis], box[axis]);
+    const PatchAxis spanning = spanning_axis(shape.axes[axis], box[axis]);
     // Adjacent pixels of a row copy as vectors, which pays for some that no tap reads.
-    if (span <= region[axis].size() * (axis == kWidth ? 2 : 1)) {
-      region[axis] = {region[axis].origin, span, 1, 1, 0, window.stride, window.dilation};
-    }
+    region[axis] = spanning.size() <= unfolded.size() * (axis == kWidth ? 2 : 1) ? spanning : unfolded;
   }
   return region;
 }

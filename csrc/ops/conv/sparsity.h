@@ -69,7 +69,7 @@ inline thread_local int64_t sparse_products = 0;
 inline void multiply_sparse(const Context& context, const GemmJob<Float32>& job, int64_t panels, int64_t panel_stride) {
   ++sparse_products;
   const Scratch<float> partial_sums(job.rows * job.sums_stride);
-  multiply_in_chunks(job, [&](const GemmJob<Float32>& chunk) {
+  multiply_in_chunks(context, job, [&](const GemmJob<Float32>& chunk) {
     context.target->common->sparse_gemm({chunk, panels, panel_stride, partial_sums.data()});
   });
 }

@@ -35,9 +35,7 @@ bool reads_in_place(const ConvProblem<F>& problem, const Box& box) {
   if (layout.channel_stride != 1 || (run_taps > 1 && layout.strides[kWidth] != shape.in_channels)) return false;
   if (run_taps * shape.group_inputs() % F::kUnit != 0) return false;
   for (int axis = 0; axis < kAxes; ++axis) {
-    const Window& w = shape.axes[axis];
-    if (box[axis].begin * w.stride < w.padding) return false;
-    if ((box[axis].end - 1) * w.stride + (w.taps - 1) * w.dilation - w.padding >= w.input) return false;
+    if (!is_inside(spanning_axis(shape.axes[axis], box[axis]), shape.axes[axis])) return false;
   }
   return true;
 }

@@ -6,7 +6,7 @@
 #include "ops/conv/plan.h"
 #include "ops/conv/rounded_filter.h"
 #include "ops/conv/winograd_filter.h"
-#include "ops/conv/winograd_outliers.h"
+#include "ops/conv/winograd_input.h"
 
 namespace torch_ext {
 namespace {
@@ -14,7 +14,6 @@ namespace {
 constexpr double kSmallWeightsShare = 5.0 / 8;  // of L2; larger weights stream through it for each box
 constexpr int64_t kFewTiles = 24;               // in a box, whose input and sums then fit L2 beside small weights
 constexpr int64_t kManyTiles = 50;              // enough multiplies for each streamed weight to hide its fetch
-constexpr int64_t kRoundedFloats = 4096;        // transformed before they are rounded, inside L1
 
 // Paired products add an input to a weight in int16. Only this point of the large tile can overflow that: its inputs
 // reach 68 times a byte, and its weights 144 times.
@@ -29,7 +28,6 @@ class WinogradConv final : public ConvLayer<F> {
   using KernelInput = typename F::KernelInput;
   using Weight = typename F::Weight;
   using Block = WinogradBlock;
-  using Pixels = WinogradPixels<typename F::Input>;
 
  public:
   WinogradConv(const Context& context, const ConvProblem<F>& problem, int tile)
@@ -89,27 +87,16 @@ class WinogradConv final : public ConvLayer<F> {
     compute_plain(*block, input, epilogue, uneven.data());
   }
 
-  // A tile's points lie together. Odd counts of cache lines keep points and tiles out of each other's cache sets.
-  int64_t point_stride(const Block& block) const {
-    constexpr int64_t kLine = kCacheLine / sizeof(KernelInput);
-    const int64_t cell_row = panels_.inputs(block.slice).size() * tiling_.cell[kWidth];
-    const int64_t written = (tiling_.cell[kHeight] - 1) * cell_row + round_up(cell_row + F::kUnit - 1, products_.lanes);
-    return (ceil_div(written, kLine) | 1) * kLine;
+  WinogradInput<F> input_of(const Block& block, const Input& input, bool* uneven) const {
+    return {context_, tiling_, kernels_, input, block, panels_.inputs(block.slice), uneven};
   }
 
   void compute_plain(const Block& block, const Input& input, const Epilogue& epilogue, bool* uneven) const {
-    const int64_t stride = point_stride(block);
-    const Extents grid_strides = dense_strides(block.grid, (tiling_.tile.points() | 1) * stride);
+    const WinogradInput<F> own = input_of(block, input, uneven);
+    const int64_t stride = own.point_stride();
+    const Extents grid_strides = dense_strides(block.grid, own.tile_stride());
     const Scratch<KernelInput> transformed(volume(block.grid) * grid_strides[kWidth]);
-    int64_t done = 0;
-    each_strip(block, input, uneven, [&](const Pixels& pixels, const Extents& first, int64_t tiles) {
-      transform(pixels, first,
-                {.tiles = tiles,
-                 .output = &transformed[done * grid_strides[kWidth]],
-                 .tile_stride = grid_strides[kWidth],
-                 .point_stride = stride});
-      done += tiles;
-    });
+    own.transform_into(transformed.data());
     const int64_t tiles = volume(extents_of(block.box));
     const Scratch<int64_t> offsets(tiles + volume(tiling_.pieces));
     list_offsets(extents_of(block.box), grid_strides, 0, offsets.data());
@@ -140,13 +127,13 @@ class WinogradConv final : public ConvLayer<F> {
     if (is_first_panel) kernels.row_terms(job, row_terms);
     job.row_terms = row_terms;
     job.column_terms = reinterpret_cast<const int32_t*>(job.weights + run_length_ * job.sums_stride);
-    multiply_in_chunks(job, kernels.gemm, true);
+    multiply_in_chunks(context_, job, kernels.gemm, true);
   }
 
   void multiply_live_pixels(const GemmJob<F>& job, int point) const {
-    if (volume(tiling_.cell) == 1) return multiply_in_chunks(job, products_.gemm);
+    if (volume(tiling_.cell) == 1) return multiply_in_chunks(context_, job, products_.gemm);
     const Extents live = tiling_.live_pixels(point);
-    if (live == tiling_.cell) return multiply_in_chunks(job, products_.gemm);
+    if (live == tiling_.cell) return multiply_in_chunks(context_, job, products_.gemm);
     const int64_t cell_row = tiling_.cell[kWidth] * shape_.group_inputs();
     const int64_t runs = live[kWidth] == tiling_.cell[kWidth] ? 1 : live[kHeight];
     for (int64_t run = 0; run < runs; ++run) {
@@ -156,16 +143,15 @@ class WinogradConv final : public ConvLayer<F> {
       part.weights += run * cell_row * job.weight_stride;
       part.add_sums = run > 0;
       if (run + 1 < runs) part.upcoming = part.weights + cell_row * job.weight_stride;
-      multiply_in_chunks(part, products_.gemm);
+      multiply_in_chunks(context_, part, products_.gemm);
     }
   }
 
-  // Each point of each tile is rounded on its own, while it is still in L1. One that cannot be spoils its tiles.
   void compute_rounded(const Block& block, const Input& input, const Epilogue& epilogue, bool* uneven) const {
     const Sections& sections = rounded_->sections();
     const int64_t points = tiling_.tile.points();
     const RoundedRows rows(context_, sections, panels_.outputs(block.slice).size(), volume(block.grid) * points);
-    transform_and_round(block, input, uneven, rows);
+    input_of(block, input, uneven).round_into(rows, rounded_->balance());
     const Extents grid_strides = dense_strides(block.grid, points * rows.row_stride());
     GemmJob<Rounded> job = rows.job({}, nullptr);
     job.rows = volume(extents_of(block.box));
@@ -184,74 +170,6 @@ class WinogradConv final : public ConvLayer<F> {
       multiply(job, point, sums, volume(tiling_.pieces) * sections.packed_depth(),
                rounded_->panel(panel_after(panel, block.slice)), [&](const auto& ready) { rows.multiply(ready); });
     });
-  }
-
-  void transform_and_round(const Block& block, const Input& input, bool* uneven, const RoundedRows& rows) const {
-    const int64_t points = tiling_.tile.points();
-    const int64_t stride = point_stride(block);
-    const int64_t together = bounded(kRoundedFloats / (points * stride), 1, block.grid[kWidth]);
-    const Scratch<float> floats(together * points * stride);
-    const Scratch<int64_t> offsets(together * points);
-    list_offsets({1, 1, 1, together * points}, {0, 0, 0, stride}, 0, offsets.data());
-    int64_t done = 0;
-    each_strip(block, input, uneven, [&](const Pixels& pixels, Extents at, int64_t count) {
-      for (; at[kWidth] < count; at[kWidth] += together) {
-        const int64_t tiles = smaller(together, count - at[kWidth]);
-        transform(pixels, at,
-                  {.tiles = tiles, .output = floats.data(), .tile_stride = points * stride, .point_stride = stride});
-        rows.fill({done, done + tiles * points}, 0, floats.data(), offsets.data(), rounded_->balance());
-        done += tiles * points;
-      }
-    });
-  }
-
-  // The transform reads whole vectors of channels, and the tiles of a filter in pieces share their input.
-  bool may_read_in_place() const {
-    return problem_.input.layout.channel_stride == 1 && !problem_.input.is_signed && shape_.groups == 1 &&
-           shape_.in_channels % (products_.lanes * F::kUnit) == 0 && volume(tiling_.cell) == 1 &&
-           volume(tiling_.pieces) == 1;
-  }
-
-  // Calls use(pixels, first tile in them, count) for the tiles of the grid, in order, and marks the uneven ones.
-  void each_strip(const Block& block, const Input& input, bool* uneven, auto use) const {
-    const auto take = [&](const Block& part, const Pixels& pixels) {
-      if constexpr (!F::kInteger) mark_uneven_tiles(context_, tiling_, part, pixels, uneven);
-      uneven += volume(extents_of(part.box));
-      for_each_row(part.grid, [&](const Extents& row) { use(pixels, row, part.grid[kWidth]); });
-    };
-    const Range inputs = panels_.inputs(block.slice);
-    const auto take_copied = [&](const Block& part) {
-      const Patch<typename F::Input> patch(context_, shape_, input, part.region, inputs, inputs.size());
-      take(part, {patch.data(), patch.strides(), inputs.size()});
-    };
-    if (!may_read_in_place()) return take_copied(block);
-    for_each_row(block.grid, [&](const Extents& row) {
-      const auto strip = [&](Range tiles) {
-        return tiling_.strip(block, {row[kBatch], row[kDepth], row[kHeight], tiles.begin}, tiles.size());
-      };
-      const Range inside = tiling_.tiles_inside(block, row);
-      if (inside.begin > 0) take_copied(strip({0, inside.begin}));
-      if (inside.size() > 0) {
-        const Block part = strip(inside);
-        const Extents& strides = input.layout.strides;
-        take(part, {input.data + offset_of(corner_of(part.region), strides),
-                    stepped(strides, part.region, &PatchAxis::step), inputs.size()});
-      }
-      if (inside.end < block.grid[kWidth]) take_copied(strip({inside.end, block.grid[kWidth]}));
-    });
-  }
-
-  // Transforms tiles along a row of the grid, from `first` on. The job says how many, and where to.
-  void transform(const Pixels& pixels, Extents first, WinogradInputJob<F> job) const {
-    for (const int axis : {kHeight, kWidth}) first[axis] *= tiling_.axes[axis].outputs * tiling_.cell[axis];
-    job.row_stride = pixels.strides[kHeight] * tiling_.cell[kHeight];
-    job.pixel_stride = pixels.strides[kWidth] * tiling_.cell[kWidth];
-    job.channels = pixels.channels * tiling_.cell[kWidth];
-    // Each row of a cell overwrites what the last vector of the one before it wrote in excess.
-    for (int64_t y = 0; y < tiling_.cell[kHeight]; ++y, ++first[kHeight], job.output += job.channels) {
-      job.input = pixels.data + offset_of(first, pixels.strides);
-      kernels_.input(job);
-    }
   }
 
   template <class P>

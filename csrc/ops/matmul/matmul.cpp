@@ -152,7 +152,7 @@ class WideProducts {
       }
       job.columns = columns.size();
       job.channel = columns.begin;
-      multiply_in_chunks(job, kernels_.gemm);
+      multiply_in_chunks(context_, job, kernels_.gemm);
     }
   }
 

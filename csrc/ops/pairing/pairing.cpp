@@ -125,7 +125,7 @@ void PairedRows::multiply(const GemmJob<Float32>& all) const {
   job.run_length = columns_.depth();
   job.cold_input = false;
   job.column_terms = terms;
-  multiply_in_chunks(job, context_.target->common->paired.gemm, true);
+  multiply_in_chunks(context_, job, context_.target->common->paired.gemm, true);
 }
 
 }  // namespace torch_ext

@@ -123,7 +123,7 @@ GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* w
 
 void RoundedRows::multiply(const GemmJob<Rounded>& job) const {
   const IntegerKernels& kernels = *context_.target->integer;
-  multiply_in_chunks(job, paired_ ? kernels.paired.rounded_gemm : kernels.rounded_gemm, paired_);
+  multiply_in_chunks(context_, job, paired_ ? kernels.paired.rounded_gemm : kernels.rounded_gemm, paired_);
 }
 
 }  // namespace torch_ext

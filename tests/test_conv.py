@@ -193,6 +193,15 @@ def test_smooth_activations_keep_their_digits_far_into_the_tails(target, name, f
     torch.testing.assert_close(y.double(), function(x.double()), rtol=5e-7, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("inputs", "size"), [(87, 7), (171, 5), (3, 31)])
+def test_a_narrow_layer_of_odd_depth_skips_padding_without_changing_a_bit(target, inputs, size):
+    native.force_algorithm("direct")
+    x, w = channels_last(torch.randn(3, inputs, size, size)), torch.randn(13, inputs, 3, 3)
+    padded = ops.packed_conv2d(channels_last(F.pad(x, [1] * 4)), w, None, [1], [0], [1], 1)
+    assert_same(ops.packed_conv2d(x, w, None, [1], [1], [1], 1), padded)
+    assert_near(padded, reference_conv(x, w, None, 1, [1]))
+
+
 def test_autocast_computes_in_float32():
     x, w = torch.randn(1, 4, 8, 8).bfloat16(), torch.randn(4, 4, 3, 3)
     with torch.autocast("cpu"):

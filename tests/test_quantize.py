@@ -151,3 +151,13 @@ def test_a_group_norm_quantizes_its_own_result():
     assert 1e-3 < error(small, model, x) < 0.03
     torch.set_num_threads(1)
     assert_same(small(x), result)
+
+
+@pytest.mark.parametrize("channels", [5, 40])
+def test_floats_are_quantized_before_they_are_upsampled(channels):
+    model, x = nn.Sequential(nn.Upsample(scale_factor=3), nn.Conv2d(channels, 64, 3)), torch.randn(2, channels, 9, 11)
+    small = quantize(model.eval(), [x], progress=False)
+    after = quantize(model[1:].eval(), [model[0](x)], progress=False)
+    assert_same(small(x), after(model[0](x)))
+    stages = [algorithm for _, algorithm in stages_run(small, x)]
+    assert stages.index("elementwise") < stages.index("nearest")

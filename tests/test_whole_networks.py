@@ -203,6 +203,34 @@ def test_a_transformer_block_is_one_call_of_the_engine():
     assert [algorithm == "attention" for _, algorithm in stages_run(fast, x)] == [False, True, False]
 
 
+def test_a_group_norm_applies_the_activation_after_it():
+    x, model = torch.randn(IMAGE), MODELS["group norm"][1]()
+    fast = optimize(model, (x,))
+    assert_same_behaviour(fast, model, x)
+    assert "elementwise" not in [algorithm for _, algorithm in stages_run(fast, x)]
+
+
+@pytest.mark.parametrize("columns", [1, 7, 40, 256, 1024, 1025])
+def test_a_row_is_normalized_alike_whatever_rows_lie_beside_it(target, columns):
+    x = torch.randn(7, columns)
+    x[1] += 1e5
+    x[2, 0] = torch.nan
+    whole = functional.layer_norm(x, [columns])
+    assert_near(whole, F.layer_norm(x.double(), [columns]))
+    assert_same(torch.cat([functional.layer_norm(row[None], [columns]) for row in x]), whole)
+
+
+def test_tokens_that_are_laid_out_as_an_image_are_resized_in_the_engine():
+    def forward(m, x):
+        image = m.a(x).transpose(1, 2).reshape(x.size(0), -1, 3, 3)
+        return m.b(F.interpolate(image, (7, 8), mode="bilinear"))
+
+    model, x = Lambda(forward, a=nn.Linear(16, 20), b=nn.Conv2d(20, 4, 3)), torch.randn(ROWS)
+    fast = optimize(model, (x,))
+    assert_same_behaviour(fast, model, x)
+    assert "torch_ext::interpolate" not in operators_run(fast, x)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_norms_hold_where_the_mean_dwarfs_the_deviation(layout):
     x = (torch.randn(2, 8, 40, 50) + 1e6).contiguous(memory_format=layout)

@@ -148,7 +148,8 @@ Tensor interpolate(const Tensor& input, c10::SymIntArrayRef given_size, std::opt
   const at::MemoryFormat format = input.suggest_memory_format();
   Tensor output = new_output(checks.op, input, sizes, at::kFloat, format);
   if (!has_work(output)) return output;
-  const Tensor source = format == at::MemoryFormat::Contiguous ? input : input.contiguous(format);
+  const Tensor source =
+      format == at::MemoryFormat::Contiguous && input.stride(-1) == 1 ? input : input.contiguous(format);
   Resize resize{.from = {input.size(0), 1, 1, 1},
                 .to = {input.size(0), 1, 1, 1},
                 .dims = dims,

@@ -19,8 +19,8 @@ inline Floats mish(Floats x) {
   return x * (x < -60.0F ? Floats{} : rise / (rise + 2.0F));
 }
 
-// x Phi(x) = max(x, 0) - |x| Phi(-|x|), and the logarithm of that tail is nearly a parabola. The polynomial is a
-// minimax fit, which leaves an error of 1e-7.
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|), and the logarithm of that tail is nearly a parabola. The polynomials are
+// minimax fits, which leave an error of 1e-7.
 template <Rounding R>
 inline Floats gelu(Floats x) {
   if constexpr (R == Rounding::portable) return x * normal_cdf<R>(x);  // int8 results depend on its last bit
@@ -28,7 +28,8 @@ inline Floats gelu(Floats x) {
   const Floats logarithm = polynomial(t, {6.119658e-06F, -3.24829314e-05F, -0.000494690965F, 0.00750824376F,
                                           -0.0527846498F, -0.459120315F, -1.15111496F, -0.999999822F});
   const Floats shifted = logarithm + kExponentRounder;
-  const Floats rest = exp2_of_fraction(logarithm - (shifted - kExponentRounder));
+  const Floats rest = polynomial(logarithm - (shifted - kExponentRounder),
+                                 {0.00132764872F, 0.00967554669F, 0.0555071328F, 0.240221196F, 0.693146967F, 1.0F});
   return fma(-rest, t * rounded_power_of_two(shifted), x * (x > 0.0F ? splat<Floats>(1.0F) : Floats{}));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/epilogue.h"
+#include "kernels/narrow_tile.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
@@ -76,9 +77,7 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
     next.address += kSteps * next.step;
   }
   for (; k != run_end; k += F::kUnit) {
-    // One vector of 16 lanes is bound by its loads, and a prefetch is one more.
-    unroll<Cols == 1 && kVectorBytes == 64 ? 0 : fetched_lines(Cols)>(
-        [&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
+    unroll<fetched_lines(Cols)>([&](int i) { prefetch<Fetch::far>(bits_as<const void*>(next.address), i * 64); });
     step(k, weights);
     weights += job.weight_stride;
     next.address += next.step;
@@ -99,13 +98,18 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
   unroll<Rows>([&](int row) { rows[row] = job.input + job.input_rows[first + row]; });
   const typename F::Weight* weights = job.weights;
   const int64_t* run = job.runs;
+  constexpr bool kTakesTwoUnits = std::is_same_v<Method, PlainProducts> && kBroadcastsTwoUnits<F, Cols>;
   if constexpr (std::is_same_v<F, Rounded>) {
     while (true) {
       const int16_t* const column_steps = weights;
       weights += F::kLeadingUnits * job.weight_stride;
       Tile<Ints, Rows, Cols> whole;
-      whole.clear();
-      Method::add_run(whole, job, rows, *run, weights, next);
+      if constexpr (kTakesTwoUnits) {
+        multiply_two_units(whole, job, rows, run, 1, weights);
+      } else {
+        whole.clear();
+        Method::add_run(whole, job, rows, *run, weights, next);
+      }
       // One step after the other, since their product may leave float32's range.
       tile.each([&](Floats& sum, int row, int col) {
         sum = convert<Floats>(whole.at[row][col]) * load<Floats>(column_steps + col * kLanes<int16_t>) *
@@ -115,6 +119,9 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
       if (++run == job.runs + job.run_count) return;
       store_sums(tile, job, first);
     }
+  } else if constexpr (kTakesTwoUnits) {
+    multiply_two_units(tile, job, rows, run, job.run_count, weights);
+    if (job.add_sums) add_sums(tile, job, first);
   } else {
     Method::start(tile, job, first);
     do {

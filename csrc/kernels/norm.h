@@ -39,51 +39,82 @@ inline RowMoments moments_from(float origin, const float* row, int64_t count) {
   return {origin, static_cast<float>(total * share), static_cast<float>(total_square * share)};
 }
 
+// The same from an origin of 0, for short rows, which share their sums across lanes.
+template <int Rows>
+inline void moments_together(const float* const (&rows)[Rows], int64_t count, RowMoments (&moments)[Rows]) {
+  Floats totals[2 * Rows] = {};
+  along(count, [&](auto access, int64_t c) {
+    unroll<Rows>([&](int row) {
+      const Floats x = read(access, rows[row] + c);
+      totals[2 * row] += x;
+      totals[2 * row + 1] = fma(x, x, totals[2 * row + 1]);
+    });
+  });
+  const Floats means = lane_sums(totals) / static_cast<float>(count);
+  unroll<Rows>([&](int row) { moments[row] = {0, means[2 * row], means[2 * row + 1]}; });
+}
+
 // One pass nearly always does. Where the variance would cancel, the mean that it found is the next one's origin.
-inline RowMoments centred_moments(const float* row, int64_t count) {
-  RowMoments moments;
-  for (int pass = 0; pass < 3; ++pass) {
+inline RowMoments centred(RowMoments moments, const float* row, int64_t count) {
+  for (int pass = 1; pass < 3 && !(moments.mean * moments.mean <= 0.75F * moments.square); ++pass)
     moments = moments_from(moments.origin + moments.mean, row, count);
-    if (moments.mean * moments.mean <= 0.75F * moments.square) break;
-  }
   return moments;
 }
 
-[[gnu::flatten]] inline void normalize_rows(const NormJob& shared) {
-  const NormJob job = shared;
-  const int64_t terms = job.columns / job.span;
-  for (int64_t row = job.rows.begin; row < job.rows.end; ++row) {
-    const float* x = job.input + row * job.input_stride;
-    float* const y = job.output + row * job.output_stride;
-    if (job.residual != nullptr) {
-      const float* other = job.residual + row * job.output_stride;
-      along(job.columns,
-            [&](auto access, int64_t c) { access.write(y + c, read(access, x + c) + read(access, other + c)); });
-      x = y;
-    }
-    RowMoments moments = job.centred ? centred_moments(x, job.columns) : moments_from(0, x, job.columns);
-    if (!job.centred) moments.mean = 0;
-    const float variance = moments.square - moments.mean * moments.mean;
-    const Floats scale = splat<Floats>(1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + job.epsilon));
-    const Floats shift = scale * -moments.mean;
-    const int64_t first_term = job.groups == 1 ? 0 : row % job.groups * terms;
-    with_activation<Rounding::fastest, Floats>(job.activation, [&](auto activate) {
-      const auto write = [&](int64_t first, int64_t count, auto term) {
-        along(count, [&](auto access, int64_t c) {
-          Floats value = fma(read(access, x + first + c) - moments.origin, scale, shift);
-          if (job.weight != nullptr) value *= term(access, job.weight + first_term, c);
-          if (job.bias != nullptr) value += term(access, job.bias + first_term, c);
-          access.write(y + first + c, activate(value));
-          // The next row arrives meanwhile, since its first pass has nothing to hide memory behind.
-          prefetch<Fetch::far>(x + first + c, job.input_stride * int64_t{sizeof(float)});
-        });
-      };
-      if (job.span == 1)
-        return write(0, terms, [](auto access, const float* all, int64_t c) { return read(access, all + c); });
-      for (int64_t t = 0; t < terms; ++t)
-        write(t * job.span, job.span, [t](auto, const float* all, int64_t) { return splat<Floats>(all[t]); });
+// Gives the row to normalize, which is in the output if there is a residual to add.
+inline const float* summed_row(const NormJob& job, int64_t row) {
+  const float* const x = job.input + row * job.input_stride;
+  if (job.residual == nullptr) return x;
+  const float* const other = job.residual + row * job.output_stride;
+  float* const y = job.output + row * job.output_stride;
+  along(job.columns,
+        [&](auto access, int64_t c) { access.write(y + c, read(access, x + c) + read(access, other + c)); });
+  return y;
+}
+
+inline void write_normalized(const NormJob& job, int64_t row, const float* x, RowMoments moments, auto activate) {
+  float* const y = job.output + row * job.output_stride;
+  moments = job.centred ? centred(moments, x, job.columns) : RowMoments{.square = moments.square};
+  const float variance = moments.square - moments.mean * moments.mean;
+  const Floats scale = splat<Floats>(1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + job.epsilon));
+  const Floats shift = scale * -moments.mean;
+  const int64_t terms = job.span == 1 ? job.columns : job.columns / job.span;
+  const int64_t first_term = job.groups == 1 ? 0 : row % job.groups * terms;
+  const auto write = [&](int64_t first, int64_t count, auto term) {
+    along(count, [&](auto access, int64_t c) {
+      Floats value = fma(read(access, x + first + c) - moments.origin, scale, shift);
+      if (job.weight != nullptr) value *= term(access, job.weight + first_term, c);
+      if (job.bias != nullptr) value += term(access, job.bias + first_term, c);
+      access.write(y + first + c, activate(value));
+      // The next row arrives meanwhile, since its first pass has nothing to hide memory behind.
+      prefetch<Fetch::far>(x + first + c, job.input_stride * int64_t{sizeof(float)});
     });
-  }
+  };
+  if (job.span == 1)
+    return write(0, terms, [](auto access, const float* all, int64_t c) { return read(access, all + c); });
+  for (int64_t t = 0; t < terms; ++t)
+    write(t * job.span, job.span, [t](auto, const float* all, int64_t) { return splat<Floats>(all[t]); });
+}
+
+[[gnu::flatten]] inline void normalize_rows(const NormJob& shared) {
+  constexpr int kRows = kLanes<float> >= 8 ? 4 : 2;           // whose two sums each fit one vector
+  constexpr int64_t kShortRow = int64_t{64} * kLanes<float>;  // one chain of sums is accurate enough for it
+  const NormJob job = shared;
+  const bool is_short = job.columns <= kShortRow;
+  with_activation<Rounding::fastest, Floats>(job.activation, [&](auto activate) {
+    for (int64_t first = job.rows.begin, count = 0; first < job.rows.end; first += count) {
+      count = is_short ? smaller(kRows, job.rows.end - first) : 1;
+      const float* rows[kRows];
+      for (int i = 0; i < kRows; ++i) rows[i] = i < count ? summed_row(job, first + i) : rows[0];
+      RowMoments moments[kRows];
+      if (is_short) {
+        moments_together(rows, job.columns, moments);
+      } else {
+        moments[0] = moments_from(0, rows[0], job.columns);
+      }
+      for (int i = 0; i < count; ++i) write_normalized(job, first + i, rows[i], moments[i], activate);
+    }
+  });
 }
 
 // Welford's update, a few pixels at a time.

@@ -15,7 +15,7 @@ inline ByteBounds bounds_of(const QuantEpilogue& e) {
   return {low, e.high, e.zero_point, bits_as<int32_t>(low + kRounder) - bits_as<int32_t>(kRounder)};
 }
 
-inline bool fits_registers(const QuantEpilogue& e) { return e.type == QuantOutput::bytes && e.slopes == nullptr; }
+inline bool fits_registers(const QuantEpilogue& e) { return e.type != QuantOutput::int32 && e.slopes == nullptr; }
 
 // Only integers have an offset.
 inline Ints with_offset(Ints sum, Ints offset) { return sum + offset; }
@@ -41,6 +41,10 @@ inline void finish_in_registers(Tile<V, Rows, Cols>& tile, const QuantEpilogue& 
   if (e.activation.kind != ActivationKind::none) [[unlikely]] {
     activate_spilled<Rounding::portable>(real, epilogue.activation);
     real.each([&](Floats& y, int, int) { y *= e.after_activation; });
+  }
+  if (e.type == QuantOutput::float32) {
+    float* const output = static_cast<float*>(e.output) + channel;
+    return real.each([&](Floats y, int row, int col) { access.write(output + rows[row], col, y); });
   }
   const ByteBounds bounds = bounds_of(e);
   uint8_t* pixels[Rows];

@@ -46,40 +46,51 @@ template <class V, bool Whole>
   }
 }
 
-// Three planes of an image become pixels. A vector's last lane is overwritten by the next pixel, so this stops
-// short of the end, and gives the number of pixels done.
-template <class T>
-[[gnu::flatten]] int64_t interleave_three(const TransposeJob job) {
-  using V = VecOf<T, 4>;
-  int64_t done = 0;
-  for (; done + 4 < job.columns; done += 4) {
-    V block[4]{};
-    unroll<3>([&](int row) { block[row] = load<V>(static_cast<const T*>(job.from) + row * job.from_stride + done); });
-    transpose(block);
-    unroll<4>([&](int pixel) { store(static_cast<T*>(job.to) + 3 * (done + pixel), block[pixel]); });
+// Of vector `Index` among the three that some pixels fill. The first shuffle takes two planes, and the second adds the
+// last.
+template <int Lanes, int Index>
+constexpr int of_two_planes(int lane) {
+  const int element = Index * Lanes + lane;
+  return element / 3 + (element % 3 == 1 ? Lanes : 0);
+}
+template <int Lanes, int Index>
+constexpr int with_third_plane(int lane) {
+  const int element = Index * Lanes + lane;
+  return element % 3 == 2 ? Lanes + element / 3 : lane;
+}
+
+// Three planes of an image become pixels. The last vector overlaps the one before it.
+template <class V>
+[[gnu::flatten, gnu::noinline]] void interleave_three(const TransposeJob& shared) {
+  using T = Element<V>;
+  constexpr int kWidth = kLanesOf<V>;
+  const TransposeJob job = shared;
+  for (int64_t done = 0; done < job.columns; done += kWidth) {
+    const int64_t first = smaller(done, job.columns - kWidth);
+    const auto plane = [&](int row) {
+      return load<V>(static_cast<const T*>(job.from) + row * job.from_stride + first);
+    };
+    const V a = plane(0), b = plane(1), c = plane(2);
+    each_constant<3>([&](auto index) {
+      constexpr int kIndex = decltype(index)::value;
+      store(static_cast<T*>(job.to) + 3 * first + kIndex * kWidth,
+            shuffle<with_third_plane<kWidth, kIndex>>(shuffle<of_two_planes<kWidth, kIndex>>(a, b), c));
+    });
   }
-  return done;
 }
 
 // Takes the widest square that the shorter side fills by more than half.
 template <class T, int Bytes = sizeof(T) == 1 ? 16 : kVectorBytes>
 void transpose_matrix(const TransposeJob& job) {
   using V = VecOf<T, Bytes / sizeof(T)>;
+  if (job.rows == 3 && job.to_stride == 3 && job.to_rows == nullptr && job.columns >= kLanesOf<V>)
+    return interleave_three<V>(job);
   const int64_t side = smaller(job.rows, job.columns);
   if (side >= kLanesOf<V>) return transpose_squares<V, true>(job);
   if constexpr (Bytes > 16) {
     if (2 * side <= kLanesOf<V>) return transpose_matrix<T, Bytes / 2>(job);
   }
-  TransposeJob rest = job;
-  if constexpr (kLanesOf<V> == 4) {
-    if (job.rows == 3 && job.to_stride == 3 && job.to_rows == nullptr) {
-      const int64_t done = interleave_three<T>(job);
-      rest.from = static_cast<const T*>(job.from) + done;
-      rest.to = static_cast<T*>(job.to) + 3 * done;
-      rest.columns -= done;
-    }
-  }
-  transpose_squares<V, false>(rest);
+  transpose_squares<V, false>(job);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

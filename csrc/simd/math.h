@@ -252,12 +252,12 @@ inline Floats sigmoid(Floats x) {
   return 1.0F / (1.0F + exp<R>(max(splat<Floats>(-60.0F), -x)));
 }
 
-// 2^r for |r| <= 1/2. It is a minimax fit, which leaves an error of 1e-7.
-inline Floats exp2_of_fraction(Floats r) {
-  return polynomial(r, {0.00132764872F, 0.00967554669F, 0.0555071328F, 0.240221196F, 0.693146967F, 1.0F});
+// e^r for |r| <= ln(2) / 2. It is a minimax fit, which leaves an error of 1e-7.
+inline Floats exp_of_small(Floats r) {
+  return polynomial(r, {0.00829028524F, 0.0418980978F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F});
 }
 
-// value * sigmoid(x), as in SiLU or an LSTM. That is faster, since a factor may be 0 far below its smallest value.
+// value * sigmoid(x), as in SiLU or an LSTM. It is faster than sigmoid, and gives 0 where that gives subnormals.
 template <Rounding R>
 inline Floats times_sigmoid(Floats value, Floats x) {
   if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
@@ -265,10 +265,10 @@ inline Floats times_sigmoid(Floats value, Floats x) {
   } else {
     // At these bounds the exponent's bits make the power infinite, and 0.
     const Floats held = clamp(x, -88.5F, 88.0F);
-    const Floats factor = splat<Floats>(-1.44269504F);
-    const Floats shifted = fma(held, factor, splat<Floats>(kExponentRounder));
-    const Floats rest = exp2_of_fraction(fma(held, factor, kExponentRounder - shifted));
-    return value / fma(rest, rounded_power_of_two(shifted), splat<Floats>(1.0F));
+    const Floats shifted = fma(held, splat<Floats>(-1.44269504F), splat<Floats>(kExponentRounder));
+    const Floats n = shifted - kExponentRounder;
+    const Floats r = fma(n, splat<Floats>(2.12194440e-4F), fma(n, splat<Floats>(-0x1.63p-1F), -held));
+    return value / fma(exp_of_small(r), rounded_power_of_two(shifted), splat<Floats>(1.0F));
   }
 }
 
@@ -305,9 +305,7 @@ inline Floats exp_of_negative(Floats x) {
   const Floats held = max(splat<Floats>(-88.0F), x);
   const Floats shifted = fma(held, splat<Floats>(1 / kLn2), rounder);
   const Floats r = fma(shifted - rounder, splat<Floats>(-kLn2), held);
-  // A minimax fit, which leaves an error of 1e-7.
-  return polynomial(r, {0.00829028524F, 0.0418980978F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F}) *
-         rounded_power_of_two(shifted);
+  return exp_of_small(r) * rounded_power_of_two(shifted);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).

@@ -37,6 +37,12 @@ def _scaled_size(node: fx.Node, source: fx.Node, dim: int, factor: float) -> fx.
     )
 
 
+def _has_channels_last(image: fx.Node) -> bool:
+    """From one of our layers, or as the model made it, such as from a transformer's tokens."""
+    memory = facts(image).memory if isinstance(image, fx.Node) and image.op == "call_function" else None
+    return engine.is_channels_last(image) or (memory is not None and memory.order[-1:] == (1,))
+
+
 def _resize(node: fx.Node) -> fx.Node:
     values: Any = node.kwargs
     source, size, factors, mode = values["input"], values["output_size"], values["scale_factors"], MODES[node.target]
@@ -46,7 +52,7 @@ def _resize(node: fx.Node) -> fx.Node:
     require(not nodes.among(factors), "its factor depends on a size")
     corners = values.get("align_corners", False)
     has_plain_factors = all((factor * FACTOR_UNIT) % 1 == 0 for factor in factors or ())
-    lies_as_ours = is_quantized or engine.is_channels_last(source) or not engine.is_image(source)
+    lies_as_ours = is_quantized or _has_channels_last(source) or not engine.is_image(source)
     if (
         has_plain_factors
         and lies_as_ours

@@ -39,6 +39,15 @@ def join_activation(node: fx.Node) -> fx.Node | None:
     )
 
 
+def _join_affine(node: fx.Node) -> fx.Node | None:
+    """An activation became an `affine` node while the group norm before it was still PyTorch's."""
+    source, fields = engine.source(node), nodes.arguments(node)
+    only_activates = fields.keys() == {"inputs", "axis", "activation"} and len(fields["inputs"]) == 1
+    if not only_activates or not _is_open(source, node, ["group_norm"]):
+        return None
+    return engine.extended(source, node, activation=fields["activation"])
+
+
 def join_per_channel(node: fx.Node) -> fx.Node | None:
     """A batch norm, or a PReLU."""
     source, fields = nodes.first_input(node), norms.per_channel_fields(node)
@@ -164,6 +173,7 @@ RULES: nodes.Rules = {
     **dict.fromkeys(ACTIVATIONS, _below_views(join_activation)),
     **dict.fromkeys([aten.batch_norm.default, aten.prelu.default], _below_views(join_per_channel)),
     ADD: _below_views(_join_sum),
+    engine.Operator("affine"): _join_affine,
     **dict.fromkeys(RESHAPES, _without_flattening),
     **dict.fromkeys([aten.permute.default, aten.unsqueeze.default], sink_views.cancel_views),
 }

@@ -137,12 +137,24 @@ class Int8Rewriter:
 
     def _as_uint8(self, node: fx.Node) -> fx.Node:
         if node not in self.uint8:
-            smoothed = self.smoothing(node)
-            terms = {} if smoothed is None else {"scale": smoothed.scale, "bias": smoothed.shift}
-            self.uint8[node] = self._convert(
-                node, self.floats[node], "quantize", output_qparams=self._qparams(node).tensor, **terms
-            )
+            self.uint8[node] = self._quantized(node)
         return self.uint8[node]
+
+    def _quantized(self, node: fx.Node) -> fx.Node:
+        smoothed, qparams = self.smoothing(node), self._qparams(node).tensor
+        if smoothed is None and self._repeats_pixels(node):  # rounding commutes with that, and has less to do before it
+            source = nodes.first_input(node)
+            coarse = self._convert(source, self._as_floats(source), "quantize", output_qparams=qparams)
+            made = nodes.copy_into(self.result, node, lambda each: coarse if each is source else self._as_floats(each))
+            return describe(made, made, dtype=torch.uint8, quantized=True)
+        terms = {} if smoothed is None else {"scale": smoothed.scale, "bias": smoothed.shift}
+        return self._convert(node, self.floats[node], "quantize", output_qparams=qparams, **terms)
+
+    def _repeats_pixels(self, node: fx.Node) -> bool:
+        if not nodes.calls(node, torch.ops.aten.upsample_nearest2d.vec) or not self.plan.moves(node):
+            return False
+        factors: Any = node.kwargs["scale_factors"]
+        return bool(factors) and all(type(each) in (int, float) and each > 1 and each % 1 == 0 for each in factors)
 
     def _as_floats(self, node: fx.Node) -> fx.Node:
         if node not in self.floats:

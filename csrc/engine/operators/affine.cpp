@@ -41,10 +41,9 @@ Shape Affine::infer(const Shapes& shapes) const {
   return own;
 }
 
-// It treats all elements alike, so any dense order will do. An int8 convolution would rather read channels-last.
-bool Affine::is_uniform(const Planner& planner) const {
-  return inputs_.size() == 1 && gate_ == kNone && epilogue_.residual == kNone && !epilogue_.has_vectors() &&
-         (epilogue_.quantization.output == kNone || Conv::only_reader_of(planner, result) == nullptr);
+// It treats all elements alike, so any dense order will do. A convolution after it then transposes bytes, not floats.
+bool Affine::is_uniform() const {
+  return inputs_.size() == 1 && gate_ == kNone && epilogue_.residual == kNone && !epilogue_.has_vectors();
 }
 
 bool Affine::only_joins(const Planner& planner) const {
@@ -64,8 +63,7 @@ bool Affine::only_quantizes(const Planner& planner) const {
 }
 
 Dims Affine::strides(const Planner& planner, Value own) const {
-  if (is_uniform(planner) && planner[inputs_[0]].is_dense())
-    return planner.strides_in(own, planner[inputs_[0]].order());
+  if (is_uniform() && planner[inputs_[0]].is_dense()) return planner.strides_in(own, planner[inputs_[0]].order());
   return planner.strides_in(own, order_with_last(planner[own].rank(), planner.axis_of(own, axis_)));
 }
 
@@ -145,7 +143,7 @@ void Affine::prepare(Planner& planner) const {
   Stage stage;
   std::shared_ptr<Terms> terms;
   Elementwise problem;
-  if (is_uniform(planner) && first.is_dense() && !first.row_stride(axis) && !planner.is_invited(result)) {
+  if (is_uniform() && first.is_dense() && !first.row_stride(axis) && !planner.is_invited(result)) {
     terms = epilogue_.terms(planner, 0);
     problem = describe(planner, *terms);
     problem.output_stride = problem.inputs[0].stride;

@@ -28,7 +28,7 @@ class Affine final : public Concat {
   void fuse_group_norm(Planner& planner, const GroupNormOperator& before) const;
   bool swaps_terms(Planner& planner) const;
   bool only_joins(const Planner& planner) const override;
-  bool is_uniform(const Planner& planner) const;
+  bool is_uniform() const;
   Elementwise describe(const Planner& planner, const Terms& terms) const;
 
   const Value gate_;

@@ -34,7 +34,8 @@ constexpr double kSectionCost = 6;      // of finding the step of a rounded sect
 constexpr double kUnroundCost = 3;      // for each accumulator and section
 constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
 constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
-constexpr double kNarrowCost = 1.3;     // of Winograd over its estimate, for a group or a signal of one vector
+constexpr double kNarrowCost =
+    1.3;  // of Winograd over its estimate, for a group or a signal of one vector, or half a vector of inputs
 
 constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, which pairs cannot hide
 // Pairs take more instructions, and so lose a tenth while another thread shares the core. They must gain enough alone.
@@ -236,7 +237,7 @@ Plan plan_convolution(const PlanRequest& request) {
         request.skips_padding && !work.int16 ? share_inside(request.shape, tap_cells(request.shape, request.unit)) : 1;
     consider({Algorithm::direct, 0, direct_cost(request, work, share), work.int16});
     const bool is_thin_signal = request.shape.taps() == request.shape.axes[kWidth].taps && work.vectors == 1;
-    const bool is_narrow = work.inputs <= work.lanes && (work.groups > 1 || is_thin_signal);
+    const bool is_narrow = work.inputs <= (work.groups > 1 || is_thin_signal ? work.lanes : work.lanes / 2);
     const double scale = request.is_float32 && is_narrow ? kNarrowCost : 1;
     for (int tile = 0; tile < kWinogradTileCount; ++tile) {
       if ((request.winograd_tiles >> tile & 1) != 0)

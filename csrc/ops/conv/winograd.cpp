@@ -12,7 +12,7 @@ namespace torch_ext {
 namespace {
 
 constexpr double kSmallWeightsShare = 5.0 / 8;  // of L2; larger weights stream through it for each box
-constexpr int64_t kFewTiles = 24;               // in a box, whose input and sums then fit L2 beside small weights
+constexpr int64_t kFewTiles = 28;               // in a box, whose input and sums then fit L2 beside small weights
 constexpr int64_t kManyTiles = 50;              // enough multiplies for each streamed weight to hide its fetch
 
 // Paired products add an input to a weight in int16. Only this point of the large tile can overflow that: its inputs

@@ -96,12 +96,8 @@ class Resizer {
       const auto offset = [&](const Layout& layout, int64_t own_z, int64_t own_y) {
         return offset_of({image / planes_, own_z, own_y, 0}, layout.strides) + image % planes_ * layout.channel_stride;
       };
-      if (!p_.linear && !p_.bytes && channels_ >= kFewestCopiedChannels) {
-        const float* const from =
-            static_cast<const float*>(buffers.inputs[0]) + offset(p_.input, deep_.lower[z], down_.lower[y]);
-        kernels_.stretch({from, p_.input.strides[kWidth], p_.from[kWidth], channels_, across_.lower.data(),
-                          across_.upper.data(), nullptr, width,
-                          static_cast<float*>(buffers.output) + offset(p_.output, z, y), p_.output.strides[kWidth]});
+      if (!p_.linear && channels_ >= kFewestCopiedChannels) {
+        copy_nearest(buffers, offset(p_.input, deep_.lower[z], down_.lower[y]), offset(p_.output, z, y));
         continue;
       }
       BlendJob blend{.count = 0,
@@ -133,6 +129,20 @@ class Resizer {
     if (samples.shares.empty()) return visit(samples.lower[index], 1.0F);
     visit(samples.lower[index], 1 - samples.shares[index]);
     visit(samples.upper[index], samples.shares[index]);
+  }
+
+  // One row of pixels, from and to these offsets.
+  void copy_nearest(const Buffers& buffers, int64_t from, int64_t to) const {
+    const int64_t from_stride = p_.input.strides[kWidth], to_stride = p_.output.strides[kWidth];
+    if (!p_.bytes) {
+      return kernels_.stretch({static_cast<const float*>(buffers.inputs[0]) + from, from_stride, p_.from[kWidth],
+                               channels_, across_.lower.data(), across_.upper.data(), nullptr, p_.to[kWidth],
+                               static_cast<float*>(buffers.output) + to, to_stride});
+    }
+    const std::byte* const input = static_cast<const std::byte*>(buffers.inputs[0]) + from;
+    std::byte* output = static_cast<std::byte*>(buffers.output) + to;
+    for (const int32_t pixel : across_.lower)
+      copy_rows(input + pixel * from_stride, 0, std::exchange(output, output + to_stride), 0, 1, channels_);
   }
 
   void stretch(const void* image, int64_t first, float* widened, float* output) const {

@@ -202,6 +202,24 @@ def test_a_narrow_layer_of_odd_depth_skips_padding_without_changing_a_bit(target
     assert_near(padded, reference_conv(x, w, None, 1, [1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("x", "outputs"), [((1, 1, 9, 11), 37), ((3, 300, 10, 13), 5), ((1, 40, 5, 5), 700), ((2, 130, 50, 51), 250)]
+)
+def test_a_pointwise_filter_multiplies_contiguous_planes_where_they_lie(target, dtype, x, outputs):
+    x = torch.randn(x[0], 2 * x[1], *x[2:], dtype=dtype)[:, ::2]
+    w, bias = torch.randn(x.size(1), outputs, 1, 1, dtype=dtype).transpose(0, 1), torch.randn(outputs, dtype=dtype)
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(ops.conv2d(x, w, bias))
+        assert native.latest_algorithm() == "matmul"
+    assert_same(*results)
+    assert_near(results[0], reference_conv(x, w, bias))
+    assert_near(ops.conv2d(x, w), reference_conv(x, w))
+    assert_near(ops.conv2d(x[..., 1:], w, bias), reference_conv(x[..., 1:], w, bias))
+
+
 def test_autocast_computes_in_float32():
     x, w = torch.randn(1, 4, 8, 8).bfloat16(), torch.randn(4, 4, 3, 3)
     with torch.autocast("cpu"):

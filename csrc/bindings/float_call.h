@@ -84,8 +84,9 @@ struct FloatCall {
     if (!has_work(output)) return output;
     if (given(residual)) residual = channels_last(checks.op, *residual);
     with_float_type(input.scalar_type(), [&]<class T>(T) {
-      run<T>(prepare_float_conv<T>, geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
-             output.mutable_data_ptr<T>());
+      const HeldProblem<T> held = prepare(geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
+                                          output.mutable_data_ptr<T>());
+      convolve_once<T>(aten_context(), held.problem);
     });
     return output;
   }

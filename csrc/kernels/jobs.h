@@ -190,6 +190,7 @@ struct Product {
   Matrices<T> c;  // its columns are adjacent
   int64_t batch = 0, rows = 0, depth = 0, columns = 0;
   T alpha = 1, beta = 0;
+  const T* row_bias = nullptr;  // added to each row of a @ b; no kernel reads it
 };
 
 // to[c * to_stride + r] = from[r * from_stride + c]. Given to_rows, that replaces c * to_stride with to_rows[c].

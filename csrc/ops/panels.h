@@ -35,12 +35,16 @@ class Panels {
 // pass over it, and bounds the rounding error of long sums. It is fixed for a CPU, so blocking changes no bit.
 inline constexpr int64_t kChunkDepth = 256;
 
+// Pairs need their weights in L1, and a Xeon gains 2 to 3% from that.
+inline int64_t chunk_depth(const Context& context, bool paired = false) {
+  return paired || context.runs_on_xeon() ? kChunkDepth / 2 : kChunkDepth;
+}
+
 // Runs a job of any depth in chunks. job.sums must have room for partial sums.
 template <class F, class Kernel>
 void multiply_in_chunks(const Context& context, const GemmJob<F>& job, const Kernel& kernel, bool paired = false) {
   constexpr bool kRounded = std::is_same_v<F, Rounded>;  // its runs are never cut
-  // Pairs need their weights in L1, and a Xeon gains 2 to 3% from that.
-  const int64_t longest = paired || context.runs_on_xeon() ? kChunkDepth / 2 : kChunkDepth;
+  const int64_t longest = chunk_depth(context, paired);
   const int64_t run_depth = job.run_length / F::kUnit;
   if (job.run_count * run_depth <= longest) return kernel(job);
 

@@ -130,6 +130,7 @@ class WideProducts {
                    .run_length = p.depth,
                    .sums = sums_.data(),
                    .sums_stride = panels_.widest(),
+                   .add_sums = p.row_bias != nullptr,
                    .epilogue = &epilogue,
                    .output_rows = &offsets_[block_rows_]};
     const bool reused = p.rows > block_rows_;
@@ -152,8 +153,15 @@ class WideProducts {
       }
       job.columns = columns.size();
       job.channel = columns.begin;
+      // Only a product in several chunks overwrites its sums.
+      if (job.add_sums && (panel == panels.begin || p.depth > chunk_depth(context_))) start_at_bias(rows);
       multiply_in_chunks(context_, job, kernels_.gemm);
     }
+  }
+
+  void start_at_bias(Range rows) const {
+    for (int64_t row = 0; row < rows.size(); ++row)
+      std::fill_n(&sums_[row * panels_.widest()], panels_.widest(), product_.row_bias[rows.begin + row]);
   }
 
   const Context& context_;
@@ -176,12 +184,13 @@ template <class T>
 void matmul(const Context& context, const Product<T>& product) {
   const auto& kernels = context.floats<T>().product;
   const Panels panels(kernels, product.columns);
-  const bool narrow = product.columns <= kernels.lanes && product.depth <= kChunkDepth;
+  const bool narrow = product.columns <= kernels.lanes && product.depth <= kChunkDepth && product.row_bias == nullptr;
   const Threads threads =
       context.threads.worth(static_cast<double>(product.batch * (product.rows + kFewRows)) *
                             static_cast<double>(product.depth * panels.padded_columns()) / kernels.lanes);
   const bool by_dots = product.rows <= kMostDotRows && product.depth >= 2 * kernels.lanes &&
-                       product.a.column_stride == 1 && product.b.row_stride == 1 && !context.strict;
+                       product.a.column_stride == 1 && product.b.row_stride == 1 && !context.strict &&
+                       product.row_bias == nullptr;
   const auto run = [&](const Product<T>& part, Range part_panels) {
     if (by_dots)
       return dot_products(context, part,
@@ -205,6 +214,7 @@ void matmul(const Context& context, const Product<T>& product) {
     Product<T> part = rest;
     part.a.data += rows.begin * part.a.row_stride;
     part.c.data += rows.begin * part.c.row_stride;
+    if (part.row_bias != nullptr) part.row_bias += rows.begin;
     part.rows = rows.size();
     run(part, all_panels);
   });

@@ -7,20 +7,21 @@
 
 #include "ops/context.h"
 #include "ops/conv/blocks.h"
+#include "ops/conv/plan.h"
 #include "ops/conv/problem.h"
 
 namespace torch_ext {
 
 // None where the convolution is no such product, or is faster as a layer.
 template <class T>
-std::optional<Product<T>> as_product_of_planes(const Context& context, const ConvProblem<FloatFormat<T>>& given) {
+std::optional<Product<T>> as_product_of_planes(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
   constexpr int64_t kMostKeptWeights = 32 << 10;  // more gain from being packed, by skipping zeros and by pairs
-  const ConvShape& shape = given.shape;
-  const FloatEpilogue<T>& epilogue = given.epilogue;
+  const ConvShape& shape = problem.shape;
+  const FloatEpilogue<T>& epilogue = problem.epilogue;
   if (context.strict || context.forced_algorithm != nullptr || !is_pointwise(shape)) return std::nullopt;
   if (epilogue.residual != nullptr || epilogue.activation.kind != ActivationKind::none) return std::nullopt;
   const int64_t weights = shape.in_channels * shape.out_channels;
-  if (weights == 0 || (given.filter.kept != nullptr && weights > kMostKeptWeights)) return std::nullopt;
+  if (weights == 0 || (problem.filter.kept != nullptr && weights > kMostKeptWeights)) return std::nullopt;
 
   const int64_t batch = shape.axes[kBatch].input, pixels = volume(shape.outputs()) / batch;
   const auto has_planes = [&](const Layout& layout) {
@@ -31,11 +32,11 @@ std::optional<Product<T>> as_product_of_planes(const Context& context, const Con
   };
   // The last vector of each plane is partly empty, where a layer would join the images.
   const int64_t fewest_pixels = int64_t{context.floats<T>().product.lanes} * (batch == 1 ? 1 : 4);
-  if (pixels <= fewest_pixels || !has_planes(given.input.layout) || !has_planes(given.output)) return std::nullopt;
-  const Layout &filter = given.filter.layout, &input = given.input.layout;
-  return Product<T>{.a = {static_cast<const T*>(given.filter.data), 0, filter.strides[kBatch], filter.channel_stride},
-                    .b = {given.input.data, input.strides[kBatch], input.channel_stride, 1},
-                    .c = {epilogue.output, given.output.strides[kBatch], given.output.channel_stride, 1},
+  if (pixels <= fewest_pixels || !has_planes(problem.input.layout) || !has_planes(problem.output)) return std::nullopt;
+  const Layout &filter = problem.filter.layout, &input = problem.input.layout;
+  return Product<T>{.a = {static_cast<const T*>(problem.filter.data), 0, filter.strides[kBatch], filter.channel_stride},
+                    .b = {problem.input.data, input.strides[kBatch], input.channel_stride, 1},
+                    .c = {epilogue.output, problem.output.strides[kBatch], problem.output.channel_stride, 1},
                     .batch = batch,
                     .rows = shape.out_channels,
                     .depth = shape.in_channels,

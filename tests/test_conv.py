@@ -220,6 +220,11 @@ def test_a_pointwise_filter_multiplies_contiguous_planes_where_they_lie(target, 
     assert_near(ops.conv2d(x[..., 1:], w, bias), reference_conv(x[..., 1:], w, bias))
 
 
+def test_a_fused_convolution_with_one_output_runs_as_the_engine_would():
+    ops.fused_conv2d(torch.randn(2, 20, 12, 7), torch.randn(1, 20, 1, 1), None, None, [1], [0], [1], 1)
+    assert native.latest_algorithm() in native.algorithms()
+
+
 def test_autocast_computes_in_float32():
     x, w = torch.randn(1, 4, 8, 8).bfloat16(), torch.randn(4, 4, 3, 3)
     with torch.autocast("cpu"):

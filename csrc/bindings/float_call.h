@@ -84,9 +84,12 @@ struct FloatCall {
     if (!has_work(output)) return output;
     if (given(residual)) residual = channels_last(checks.op, *residual);
     with_float_type(input.scalar_type(), [&]<class T>(T) {
-      const HeldProblem<T> held = prepare(geometry.shape(), {layout_of(input), layout_of(weight), layout_of(output)},
-                                          output.mutable_data_ptr<T>());
-      convolve_once<T>(aten_context(), held.problem);
+      const ConvLayouts layouts{layout_of(input), layout_of(weight), layout_of(output)};
+      T* const result = output.mutable_data_ptr<T>();
+      // One channel is a plane in either format, but a fused operator must give the engine's bits.
+      if (format != at::MemoryFormat::Contiguous)
+        return run<T>(prepare_float_conv<T>, geometry.shape(), layouts, result);
+      convolve_once<T>(aten_context(), prepare(geometry.shape(), layouts, result).problem);
     });
     return output;
   }

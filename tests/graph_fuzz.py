@@ -25,6 +25,7 @@ LAYERS = [
     "nn.Conv2d({c}, {c}, 1, bias=False)",
     "nn.Conv2d({c}, {c}, 3, padding=1, groups={c})",
     "nn.Conv2d({c}, 4, 3, 2, 1)",
+    *("Branches({c}, 1)", "Branches({c}, {c})"),
     "nn.Conv2d({c}, 4, 2, padding='same')",
     "nn.Conv1d({c}, 4, 3, padding=1)",
     "nn.ConvTranspose2d({c}, 4, 2, 2)",
@@ -74,6 +75,7 @@ WRITES = [
     *("{a}.mul_(-1.5)", "{a}.add_({b})", "{a}.relu_()", "{a}.clamp_(min=-0.25)", "{a}.pow_(2)", "{a}.gt_(0.37)"),
     *("{a}.copy_({b})", "{a}.zero_()", "{a}.masked_fill_({b} > 0.37, 2)", "{a}.sigmoid_()", "{a}.cumsum_(1)"),
     *("{a}; {a}[:, :1] = 3", "{a}; {a}[..., 1:] += {b}[..., :1] * 1", "torch.neg({a} + 1, out={a})"),
+    *("({a} * 1)[:, :4].add_({b})", "{a}[..., 1:].relu_() * 1"),
     *("({a} * 1).unsqueeze_(1)", "({a} * 1).transpose_(0, 1)", "{a}; {a}[{b} > 0.37] = 1"),
 ]
 SIZES = [
@@ -125,6 +127,15 @@ GLUE = [
     *("{a}.split([1, 3], 1)[1]", "{a}.movedim(1, -1)", "torch.einsum('...c,...d->...cd', {a}, {a})[..., :2]"),
 ]
 KINDS = [(LAYERS, 7), (GLUE, 6), (ARITHMETIC, 5), (VIEWS, 6), (WRITES, 4), (SIZES, 1), (DTYPES, 1.5), (BRANCHES, 0.5)]
+
+
+class Branches(nn.ModuleList):
+    def __init__(self, channels, groups):
+        convs = [nn.Conv2d(channels, channels, taps, padding=taps // 2, groups=groups) for taps in (3, 1)]
+        super().__init__([nn.BatchNorm2d(channels), *convs])
+
+    def forward(self, x):
+        return self[0](x) + self[1](x) - self[2](x)
 
 
 class RandomModel(nn.Module):

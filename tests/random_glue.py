@@ -164,12 +164,15 @@ class RandomGlue:
         x = self.values[at]
         if x.dtype not in (torch.float32, torch.int64):
             return
-        axis, function = self.rng.randrange(x.dim()), self.rng.choice(["sum", "max", "min", "cumsum", "mean"])
+        axis = self.rng.randrange(x.dim())
+        function = self.rng.choice(["sum", "sum_of_squares", "max", "min", "cumsum", "mean"])
         line, count = f"reduce inputs=%{at} axis={axis} function={function}", self.rng.randint(1, x.dim() - axis)
         if function == "cumsum":
             self.add(line, x.cumsum(axis))
         elif function in ("max", "min") and count == 1:
             self.add(f"{line} indices=1", *getattr(x, function)(axis, True))
+        elif function == "sum_of_squares":
+            self.add(f"{line} count={count}", (x * x).sum(list(range(axis, axis + count)), True), exact=False)
         elif function != "mean" or x.is_floating_point():
             reduction = getattr(x, {"max": "amax", "min": "amin"}.get(function, function))
             self.add(

@@ -149,3 +149,56 @@ def test_the_caller_never_gets_a_stored_tensor(constant):
     for runner in (fast, *scripted(fast)):
         runner(X)[1].fill_(77)
         assert_same_behaviour(runner, model, X)
+
+
+def add_into_a_slice(m, x):
+    y = m.a(x)
+    for _ in range(2):
+        part = torch.cat([m.b(y), y], 1)[:, :8]
+        part += y
+        y = part.relu_()
+    return m.b(y)
+
+
+def test_a_write_into_a_slice_that_alone_is_read_runs_in_the_engine():
+    model = with_convs(add_into_a_slice)
+    fast = optimize(model, (X,))
+    assert_same_behaviour(fast, model, torch.randn(3, 3, 7, 9))
+    assert operators_run(fast, X).count("torch_ext::run_program") == 1
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda m, y, part: m.b(y),
+        lambda m, y, part: part,
+        lambda m, y, part: part.flatten(2).mul_(2) * 1,
+        lambda m, y, part: torch.randn_like(part),
+        lambda m, y, part: (part * 1, part.mul_(2) * 1),
+    ],
+    ids=["the base", "the slice", "a view", "random numbers", "a reader between writes"],
+)
+def test_a_write_into_a_slice_keeps_what_shows_its_memory(rest):
+    def forward(m, x):
+        y = m.a(x)
+        return rest(m, y, y[:, 2:5].add_(x))
+
+    model = with_convs(forward)
+    results = []
+    for each in (optimize(model, (X,)), model):
+        torch.manual_seed(0)
+        results.append(each(X))
+    torch.testing.assert_close(*results, check_stride=True)
+
+
+def test_a_write_into_a_slice_reads_its_operand_before_that_changes():
+    def forward(m, x):
+        y = m.a(x)
+        other = m.b(y)
+        other[:, 0] = 1
+        part = y[:, :].add_(other)
+        other[:, 1] = 2
+        return m.b(other) * part
+
+    model = with_convs(forward)
+    assert_same_behaviour(optimize(model, (X,)), model, X)

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from networks import Lambda, Tiny, operators_run, ready, stages_run
 from support import HAS_TORCHSCRIPT, TARGETS, assert_same
 from torch import nn
@@ -105,6 +106,22 @@ def test_a_model_that_is_captured_in_parts():
     small = quantize(model, batches())
     assert "net.project: quantized_conv2d" in small.report
     assert 0 < error(small, model, batches()[0]) < 0.02
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda y: F.max_pool2d(F.pad(y, (0, 1, 0, 1), value=-torch.inf), 2, 1),
+        lambda y: y.masked_fill(y < -1, -torch.inf).relu(),
+        lambda y: F.max_pool2d(torch.cat([y[:, :4], F.pad(y[:, 4:, 1:], (0, 0, 1, 0), value=-torch.inf)], 1), 2),
+    ],
+    ids=["padded", "masked", "joined"],
+)
+def test_an_infinity_that_reaches_no_layer_is_no_error(hide):
+    model = Lambda(lambda m, x: m.b(hide(m.a(x))), a=nn.Conv2d(3, 8, 3), b=nn.Conv2d(8, 8, 3))
+    small = quantize(model, batches())
+    assert "b: quantized_conv2d" in small.report
+    assert error(small, model, batches()[0]) < 0.03
 
 
 def test_bad_or_constant_data():

@@ -203,6 +203,24 @@ def test_a_transformer_block_is_one_call_of_the_engine():
     assert [algorithm == "attention" for _, algorithm in stages_run(fast, x)] == [False, True, False]
 
 
+def test_a_response_norm_passes_over_its_image_twice():
+    def forward(m, x):
+        x = m.a(x)
+        norms = x.norm(p=2, dim=(2, 3), keepdim=True)
+        weight = m.a.bias.view(1, -1, 1, 1)
+        return m.b(x + torch.addcmul(-weight, weight, x * (norms / norms.mean(1, keepdim=True))))
+
+    model, x = Lambda(forward, a=nn.Conv2d(4, 24, 1), b=nn.Conv2d(24, 4, 1)), torch.randn(IMAGE)
+    fast = optimize(model, (x,))
+    assert_same_behaviour(fast, model, torch.randn(OTHER[IMAGE]))
+    native.start_timing()
+    fast(x)
+    assert [stage.kind for stage in native.stop_timing() if list(stage.result) == [2, 24, 9, 8]] == [
+        "conv",
+        "elementwise",
+    ]
+
+
 def test_a_group_norm_applies_the_activation_after_it():
     x, model = torch.randn(IMAGE), MODELS["group norm"][1]()
     fast = optimize(model, (x,))

@@ -3,6 +3,7 @@
 #include "bindings/conv_geometry.h"
 #include "bindings/weight_cache.h"
 #include "ops/conv/conv.h"
+#include "ops/conv/pointwise_planes.h"
 
 namespace torch_ext {
 
@@ -55,18 +56,26 @@ struct FloatCall {
 
   // The residual must by now have the output's layout.
   template <class T>
-  HeldProblem<T> prepare(const ConvShape& shape, const ConvLayouts& layouts, T* output,
-                         std::string_view use = {}) const {
-    HeldProblem<T> held{
-        keep_weights ? packings_of(weight, use) : nullptr, given(bias) ? bias->contiguous() : Tensor(), {}};
+  HeldProblem<T> describe(const ConvShape& shape, const ConvLayouts& layouts, T* output) const {
+    HeldProblem<T> held{nullptr, given(bias) ? bias->contiguous() : Tensor(), {}};
     held.problem = {.shape = shape,
                     .input = {input.const_data_ptr<T>(), layouts.input},
-                    .filter = {.data = weight.const_data_ptr(), .layout = layouts.weight, .kept = held.kept.get()},
+                    .filter = {.data = weight.const_data_ptr(), .layout = layouts.weight},
                     .epilogue = {.output = output,
                                  .bias = given(bias) ? held.dense_bias.template const_data_ptr<T>() : nullptr,
                                  .residual = given(residual) ? residual->const_data_ptr<T>() : nullptr,
                                  .activation = activation},
                     .output = layouts.output};
+    return held;
+  }
+
+  // The same, with the weight's packings if they are kept.
+  template <class T>
+  HeldProblem<T> prepare(const ConvShape& shape, const ConvLayouts& layouts, T* output,
+                         std::string_view use = {}) const {
+    HeldProblem<T> held = describe(shape, layouts, output);
+    if (keep_weights) held.kept = packings_of(weight, use);
+    held.problem.filter.kept = held.kept.get();
     return held;
   }
 
@@ -87,9 +96,10 @@ struct FloatCall {
       const ConvLayouts layouts{layout_of(input), layout_of(weight), layout_of(output)};
       T* const result = output.mutable_data_ptr<T>();
       // One channel is a plane in either format, but a fused operator must give the engine's bits.
-      if (format != at::MemoryFormat::Contiguous)
-        return run<T>(prepare_float_conv<T>, geometry.shape(), layouts, result);
-      convolve_once<T>(aten_context(), prepare(geometry.shape(), layouts, result).problem);
+      if (format == at::MemoryFormat::Contiguous &&
+          multiply_planes<T>(aten_context(), describe(geometry.shape(), layouts, result).problem, keep_weights))
+        return;
+      run<T>(prepare_float_conv<T>, geometry.shape(), layouts, result);
     });
     return output;
   }

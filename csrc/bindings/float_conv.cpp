@@ -21,7 +21,7 @@ Tensor fused_conv2d(const Tensor& input, const Tensor& weight, const OptionalTen
   const Checks checks("fused_conv2d", input);
   FloatCall call{checks, input, weight, bias, true, residual, checks.activation(activation, low, high)};
   call.check_images({at::kFloat, at::kDouble});
-  if (call.activation.kind >= ActivationKind::sigmoid) checks.dtype("input", input, {at::kFloat});
+  if (is_smooth(call.activation.kind)) checks.dtype("input", input, {at::kFloat});
   return call.convolve({stride, padding, dilation, groups}, at::MemoryFormat::ChannelsLast);
 }
 

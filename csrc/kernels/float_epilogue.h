@@ -10,20 +10,19 @@ inline bool fits_registers(const FloatEpilogue<T>& e) {
   return e.slopes == nullptr && e.residual_scale == 1;
 }
 
-// Each of the many tile shapes holds its own copy of these, so only those that networks use most are here.
 template <class V, int Rows, int Cols>
 inline void activate_tile(Tile<V, Rows, Cols>& tile, const Activation& activation) {
   using T = Element<V>;
   const auto apply = [&](auto function) { tile.each([&](V& y, int, int) { y = function(y); }); };
   const ActivationKind kind = activation.kind;
   if (kind == ActivationKind::none) return;
+  if (!is_applied_in_registers(kind)) return activate_spilled<Rounding::fastest>(tile, activation);
   if (kind == ActivationKind::clamp) return apply([&](V y) { return clamp(y, T(activation.low), T(activation.high)); });
   if (kind == ActivationKind::hardswish) return apply([](V y) { return y * hardsigmoid(y); });
   if constexpr (std::is_same_v<T, float>) {
     if (kind == ActivationKind::silu) return apply([](V y) { return times_sigmoid<Rounding::fastest>(y, y); });
     if (kind == ActivationKind::gelu) return apply([](V y) { return gelu<Rounding::fastest>(y); });
   }
-  activate_spilled<Rounding::fastest>(tile, activation);
 }
 
 template <class T, int Rows, int Cols>

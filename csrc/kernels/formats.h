@@ -23,6 +23,18 @@ enum class ActivationKind : uint8_t {
   coarse_gelu
 };
 
+// Those that take an exponential, which only float32 has.
+constexpr bool is_smooth(ActivationKind kind) {
+  using enum ActivationKind;
+  return kind != none && kind != clamp && kind != leaky_relu && kind != hardsigmoid && kind != hardswish;
+}
+
+// Each of the many tile shapes holds its own copy of these, so they are only those that networks use most.
+constexpr bool is_applied_in_registers(ActivationKind kind) {
+  using enum ActivationKind;
+  return kind == none || kind == clamp || kind == hardswish || kind == silu || kind == gelu;
+}
+
 struct Activation {
   ActivationKind kind = ActivationKind::none;
   double low = 0;  // clamp's lower bound, leaky_relu's slope, elu's alpha, or the factor inside quick_gelu's sigmoid

@@ -34,6 +34,7 @@ def _reduced(like: fx.Node, function: str, source: Any, dims: list[int], dtype: 
     for start in (dim for dim in dims if dim - 1 not in dims):
         count = next(n for n in range(len(dims) + 1) if start + n not in dims)
         reduced = engine.add_glue(like, "reduce", [result], axis=start, count=count, function=function)
+        function = "sum" if function == "sum_of_squares" else function
         result = describe(reduced, reduced, dtype=nodes.dtype(result) or result.dtype)
     return result
 
@@ -90,7 +91,7 @@ def _euclidean_norm(node: fx.Node) -> fx.Node:
     source, dims = _operands(node)
     engine.require_supported(node, source, dtypes=(torch.float32,))
     require(node.kwargs.get("ord", node.kwargs.get("p")) == 2, "it is no Euclidean norm")
-    total = _reduced(node, "sum", expression(node, [source, source, "multiply"]), dims, torch.float32)
+    total = _reduced(node, "sum_of_squares", source, dims, torch.float32)
     return expression(node, [_squeezed(node, total, dims), "sqrt"])
 
 

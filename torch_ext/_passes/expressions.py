@@ -14,10 +14,23 @@ MOST_TENSORS = 8
 UNCHANGED_BY_STORING = (torch.float32, torch.int64, torch.bool)
 
 
-def _inlined(node: fx.Node, source: fx.Node) -> list[Any] | None:
-    if engine.kind(source) != "elementwise" or nodes.dtype(source) not in UNCHANGED_BY_STORING:
+def _tokens(node: fx.Node) -> list[Any] | None:
+    """Of an expression, or of an `affine` node that only gates, adds and activates floats."""
+    fields = nodes.arguments(node)
+    if engine.kind(node) != "affine":
+        return fields["expression"] if engine.kind(node) == "elementwise" else None
+    if not fields.keys() <= {"inputs", "axis", "gate", "residual", "activation"} or len(fields["inputs"]) > 1:
         return None
-    outer, inner = (nodes.arguments(each)["expression"] for each in (node, source))
+    tokens = list(fields["inputs"])
+    tokens += [fields["gate"], "multiply"] if "gate" in fields else []
+    tokens += [fields["residual"], "add"] if "residual" in fields else []
+    return tokens + ([":".join(map(str, fields["activation"]))] if "activation" in fields else [])
+
+
+def _inlined(node: fx.Node, source: fx.Node) -> list[Any] | None:
+    outer, inner = _tokens(node), _tokens(source)
+    if outer is None or inner is None or nodes.dtype(source) not in UNCHANGED_BY_STORING:
+        return None
     is_repeated = sum(token is source for token in outer) > 1 or nodes.shape(source) not in (nodes.shape(node), ())
     if len(source.users) > 1 or is_repeated:
         return None
@@ -29,8 +42,15 @@ def _inlined(node: fx.Node, source: fx.Node) -> list[Any] | None:
 def _fuse(node: fx.Node) -> None:
     for source in node.all_input_nodes:
         if (tokens := _inlined(node, source)) is not None:
-            nodes.update(node, expression=tokens)
+            node.target = engine.Operator("elementwise")
+            node.kwargs = {"inputs": [], "expression": tokens, "dtype": nodes.dtype(node)}
             node.graph.erase_node(source)
 
 
-RULES: nodes.Rules = {engine.Operator("elementwise"): _fuse}
+def _fuse_sum(node: fx.Node) -> None:
+    """Without a residual, an `affine` node had better join the 1x1 convolution that may follow it."""
+    if "residual" in node.kwargs:
+        _fuse(node)
+
+
+RULES: nodes.Rules = {engine.Operator("elementwise"): _fuse, engine.Operator("affine"): _fuse_sum}

@@ -118,17 +118,17 @@ def _merged_inputs(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:
 
 
 def keep_layouts_that_decide_values(graph: fx.Graph) -> None:
-    """Random numbers fill a tensor in the order of its memory, and nearest resizing picks its pixels by it."""
     for node in list(graph.nodes):
-        if facts(node).pinned or not (_fills_by_layout(node) or picks_pixels_by_layout(node)):
+        if facts(node).pinned or not depends_on_layout(node):
             continue
         for source in node.all_input_nodes:
             if len(nodes.shape(source)) > 1 and facts(source).memory and not _is_given(source):
                 nodes.substitute(node, {source: _owned(source, node, DECIDES)})
 
 
-def _fills_by_layout(node: fx.Node) -> bool:
-    return nodes.draws(node) and not nodes.written(node)
+def depends_on_layout(node: fx.Node) -> bool:
+    """Random numbers fill a tensor in the order of its memory, and nearest resizing picks its pixels by it."""
+    return (nodes.draws(node) and not nodes.written(node)) or picks_pixels_by_layout(node)
 
 
 def _is_given(node: fx.Node) -> bool:

@@ -10,12 +10,14 @@ from torch_ext._fx.facts import facts
 from torch_ext._lowering import attention, convolution, matmuls, norms, recurrent, resize, views
 from torch_ext._lowering.experts import lower_experts
 from torch_ext._passes import (
+    branches,
     coarse_maps,
     epilogues,
     expressions,
     fake_quantization,
     fuse,
     gathers,
+    multipliers,
     simplify,
     sink_views,
     templates,
@@ -27,6 +29,7 @@ from torch_ext._passes.glue import lower_glue
 from torch_ext._passes.isolate import isolate, keep_layouts_that_decide_values
 from torch_ext._passes.padded_tokens import skip_padded_tokens
 from torch_ext._passes.precision import mark_int16
+from torch_ext._passes.private_writes import undo_private_writes
 from torch_ext._passes.rotated_int8 import round_weights
 from torch_ext._passes.sizes import compute_sizes_from_inputs
 from torch_ext._passes.static_types import note_dtypes, note_ranks
@@ -62,14 +65,17 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "fuse epilogues": _by_rules(epilogues.RULES),
     "choose precision": mark_int16,  # `quantize` calibrates the graph here, and rewrites it
     # The other layers.
+    "undo private writes": undo_private_writes,
     "fold upsampling": _by_rules(upsampling.RULES),
     "decompose": _by_rules(views.DECOMPOSITIONS),
     "compute sizes from inputs": compute_sizes_from_inputs,
+    "merge branches": _by_rules(branches.RULES),
     "convolve before upsampling": _by_rules(coarse_maps.RULES),
     "lower matrix multiplications": _by_rules(matmuls.RULES, recurrent.RULES),
     "lower experts": lower_experts,
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
     "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
+    "split channel multipliers": _by_rules(multipliers.RULES),
     "round weights": round_weights,
     "skip unread tokens": _by_rules(unread_tokens.RULES),
     "skip padded tokens": skip_padded_tokens,

@@ -15,7 +15,7 @@ READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.
 UNTAGGED_POINTWISE = (aten.relu6, aten.hardtanh, aten.leaky_relu, aten.hardsigmoid, aten.hardswish, aten.masked_fill)
 
 
-def _plain_form(target: Any) -> Any:
+def plain_form(target: Any) -> Any:
     """Found by its arguments, since the overloads of `pow_` and `pow` have different names."""
 
     def arguments(overload: Any) -> list[tuple[str, str]]:
@@ -51,7 +51,7 @@ def writes_slices(node: fx.Node) -> bool:
 
 
 def has_plain_form(node: fx.Node) -> bool:
-    if (plain := _plain_form(node.target)) is None or nodes.written(node) != [nodes.first_input(node)]:
+    if (plain := plain_form(node.target)) is None or nodes.written(node) != [nodes.first_input(node)]:
         return False
     is_pointwise = torch.Tag.pointwise in plain.tags or plain.overloadpacket in UNTAGGED_POINTWISE
     return is_pointwise or writes_slices(node)
@@ -61,7 +61,7 @@ def _undo_write(node: fx.Node) -> None:
     target = nodes.first_input(node)
     if not has_plain_form(node) or not aliases.is_dense(target) or _is_seen(node, target):
         return
-    plain = _plain_form(node.target)
+    plain = plain_form(node.target)
     if writes_slices(node):
         if not any(map(writes_slices, (target, *node.users))):  # each would copy it all
             nodes.replace(node, nodes.add(node, plain, **node.kwargs))
@@ -91,7 +91,7 @@ def undo_writes(graph: fx.Graph) -> None:
             # Later nodes read this one, and other views keep their own sizes.
             if nodes.first_input(node).op != "call_function":
                 raise NotCapturable("forward changes the shape of an input or a buffer in place")
-            node.target = _plain_form(node.target)
+            node.target = plain_form(node.target)
         elif nodes.packet(node) in READ_STRIDES or nodes.has_tag(node, torch.Tag.inplace_view):
             raise NotCapturable("forward depends on a tensor's strides")
     for node in list(graph.nodes):

@@ -93,7 +93,7 @@ class Int8Plan:
                 exact.update(node.all_input_nodes)
             if is_affine(node):
                 exact.update(nodes.among(node.kwargs.get("gate")))
-                exact.update([node] if node.kwargs.get("residual") in self._unknown else [])
+                exact.update([] if self._unknown.isdisjoint(affine_operands(node)) else [node])
         return exact | leaving
 
     def wanted(self, exact: Collection[fx.Node] = ()) -> set[fx.Node]:

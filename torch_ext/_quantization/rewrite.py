@@ -144,11 +144,17 @@ class Int8Rewriter:
         smoothed, qparams = self.smoothing(node), self._qparams(node).tensor
         if smoothed is None and self._repeats_pixels(node):  # rounding commutes with that, and has less to do before it
             source = nodes.first_input(node)
-            coarse = self._convert(source, self._as_floats(source), "quantize", output_qparams=qparams)
-            made = nodes.copy_into(self.result, node, lambda each: coarse if each is source else self._as_floats(each))
+            made = self._copy_onto(
+                node, self._convert(source, self._as_floats(source), "quantize", output_qparams=qparams)
+            )
             return describe(made, made, dtype=torch.uint8, quantized=True)
         terms = {} if smoothed is None else {"scale": smoothed.scale, "bias": smoothed.shift}
         return self._convert(node, self.floats[node], "quantize", output_qparams=qparams, **terms)
+
+    def _copy_onto(self, node: fx.Node, uint8: fx.Node) -> fx.Node:
+        """The node, with this for its first input."""
+        first = nodes.first_input(node)
+        return nodes.copy_into(self.result, node, lambda each: uint8 if each is first else self._as_floats(each))
 
     def _repeats_pixels(self, node: fx.Node) -> bool:
         if not nodes.calls(node, torch.ops.aten.upsample_nearest2d.vec) or not self.plan.moves(node):
@@ -224,9 +230,7 @@ class Int8Rewriter:
 
     def _reader_of_uint8(self, node: fx.Node) -> fx.Node:
         source = nodes.first_input(node)
-        made = nodes.copy_into(
-            self.result, node, lambda other: self.uint8[other] if other is source else self._as_floats(other)
-        )
+        made = self._copy_onto(node, self.uint8[source])
         if engine.kind(made) in ("avg_pool", "global_avg_pool"):
             nodes.update(made, qparams=[self._qparams(source).tensor])
         return made

@@ -17,7 +17,7 @@ from torch_ext._fx.facts import facts
 from torch_ext._fx.layouts import tensors_anywhere_in
 from torch_ext._passes.rotated_int8 import can_round
 from torch_ext._quantization.batches import Call, samples_in, with_samples
-from torch_ext._quantization.layers import layers_of
+from torch_ext._quantization.layers import layer_of, layers_of
 from torch_ext._quantization.observers import Statistics
 from torch_ext._quantization.plan import Int8Plan
 from torch_ext._quantization.recipe import ROTATED, Recipe, can_be_int8
@@ -94,6 +94,7 @@ class Tuner:
     def calibrate(self, calls: Iterable[Call], total: int | None, clips: bool, holds_out: bool) -> None:
         statistics: dict[Hashable, Statistics] = {}
         watched: dict[fx.Graph, set[fx.Node]] = {}
+        unbounded: set[Hashable] = set()  # such as a max-pool's input that is padded with -inf; they stay floats
 
         def visit(node: fx.Node, values: dict[fx.Node, Any]) -> None:
             if node.graph not in watched:
@@ -104,7 +105,9 @@ class Tuner:
                     if isinstance(values[node], Tensor):
                         own.add(values[node], repr(facts(node).name or node.name))
                 except ValueError as error:
-                    raise ValueError(f"quantize: calibration batch {index} gives {error}") from None
+                    if any(map(layer_of, (node, *node.users))):
+                        raise ValueError(f"quantize: calibration batch {index} gives {error}") from None
+                    unbounded.add(facts(node).key)
 
         for index, call in enumerate(calls):
             self._show(f"calibrating on batch {index + 1}{'' if total is None else f' of {total}'}")
@@ -117,7 +120,7 @@ class Tuner:
                 self._judged += cloned(fitted)
             for each in [] if is_judged and holds_out else fitted:
                 self.form.observe(cloned(each), visit)
-        self.recipe.summaries = {key: each.summary(clips) for key, each in statistics.items()}
+        self.recipe.summaries = {key: each.summary(clips) for key, each in statistics.items() if key not in unbounded}
 
     def _is_transformer(self) -> bool:
         if any(map(is_trained, self.form.graphs)):

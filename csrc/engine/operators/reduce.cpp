@@ -12,7 +12,7 @@ class ReduceOperator final : public Operator {
       : input_(fields.tensor("inputs")),
         axis_(fields.axis()),
         count_(fields.integer("count", 1, 1)),
-        reduction_(kReductions[fields.choice("function", {"sum", "mean", "max", "min", "cumsum"})]),
+        reduction_(kReductions[fields.choice("function", {"sum", "sum_of_squares", "mean", "max", "min", "cumsum"})]),
         has_indices_(is_extreme() && fields.flag("indices")) {}
 
   int64_t results() const override { return has_indices_ ? 2 : 1; }
@@ -50,8 +50,8 @@ class ReduceOperator final : public Operator {
   }
 
  private:
-  static constexpr Reduction kReductions[] = {Reduction::sum, Reduction::mean, Reduction::max, Reduction::min,
-                                              Reduction::cumsum};
+  static constexpr Reduction kReductions[] = {
+      Reduction::sum, Reduction::sum_of_squares, Reduction::mean, Reduction::max, Reduction::min, Reduction::cumsum};
 
   bool is_extreme() const { return reduction_ == Reduction::max || reduction_ == Reduction::min; }
 

@@ -67,8 +67,4 @@ void convolve(const Context& context, const Layer& layer, const Problem& problem
   run_layer(context, layer, {&input, problem.epilogue.residual, nullptr, problem.epilogue.output});
 }
 
-// The same, by the fastest way for one call.
-template <class T>
-void convolve_once(const Context& context, const ConvProblem<FloatFormat<T>>& problem);
-
 }  // namespace torch_ext

@@ -1,10 +1,8 @@
 #include "ops/conv/conv.h"
 #include "ops/conv/direct.h"
 #include "ops/conv/parts.h"
-#include "ops/conv/pointwise_planes.h"
 #include "ops/conv/prepare_plan.h"
 #include "ops/conv/regions.h"
-#include "ops/matmul/matmul.h"
 
 namespace torch_ext {
 namespace {
@@ -113,14 +111,6 @@ Prepared prepare_float_conv(const Context& context, const ConvProblem<FloatForma
   return prepare_plan<FloatFormat<T>>(choice.context, problem, choice.plan);
 }
 
-template <class T>
-void convolve_once(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
-  const std::optional<Product<T>> product = as_product_of_planes<T>(context, problem);
-  if (!product) return convolve(context, *prepare_float_conv<T>(context, problem), problem);
-  latest_algorithm() = "matmul";
-  matmul(context, *product);
-}
-
 Prepared prepare_conv_chain(const Context& context, const ConvProblem<Float32>& first,
                             const ConvProblem<Float32>& second, const ConvProblem<Float32>* third) {
   if (second.input.border != Border::constant) return nullptr;
@@ -143,8 +133,6 @@ Prepared prepare_conv_in_runs(const Context& context, const ConvProblem<Float32>
   return prepare_plan<Float32>(choice.context, problem, choice.plan);
 }
 
-template void convolve_once<float>(const Context&, const ConvProblem<Float32>&);
-template void convolve_once<double>(const Context&, const ConvProblem<Float64>&);
 template Prepared prepare_float_conv<float>(const Context&, const ConvProblem<Float32>&);
 template Prepared prepare_float_conv<double>(const Context&, const ConvProblem<Float64>&);
 

@@ -15,13 +15,6 @@ struct Destination {
   bool in_cache = false;
 };
 
-// The smooth activations that activate_tile does not apply in registers.
-inline bool is_slow_in_a_tile(ActivationKind kind) {
-  using enum ActivationKind;
-  return kind == sigmoid || kind == gelu_tanh || kind == quick_gelu || kind == tanh || kind == mish || kind == elu ||
-         kind == coarse_silu || kind == coarse_gelu;
-}
-
 // Where kernels write one box of outputs. They write channels-last, so any other layout is written to
 // scratch first, and transposed by flush(). That also applies a slow activation while the box is in cache, in one
 // long loop, since a tile would have to spill its registers for it.
@@ -43,7 +36,8 @@ class OutputBlock {
     if (staged_) epilogue_.output = memory_.data();
     if constexpr (!F::kInteger) {
       const bool is_cached = volume(extents) * channels.size() * int64_t{sizeof(float)} <= share_of_l2(0.5);
-      if (is_cached && is_slow_in_a_tile(epilogue.activation.kind)) epilogue_.activation = {};
+      const ActivationKind kind = epilogue.activation.kind;
+      if (is_cached && is_smooth(kind) && !is_applied_in_registers(kind)) epilogue_.activation = {};
     }
   }
 

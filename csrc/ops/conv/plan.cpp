@@ -34,8 +34,9 @@ constexpr double kSectionCost = 6;      // of finding the step of a rounded sect
 constexpr double kUnroundCost = 3;      // for each accumulator and section
 constexpr double kCallCost = 200;       // of one product of a Winograd point and a panel, however small
 constexpr double kGroupCallCost = 300;  // the same, where it reads only a part of each row
-constexpr double kNarrowCost =
-    1.3;  // of Winograd over its estimate, for a group or a signal of one vector, or half a vector of inputs
+
+// Of Winograd over its estimate, for a group or a signal of one vector, or for half a vector of inputs.
+constexpr double kNarrowCost = 1.3;
 
 constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, which pairs cannot hide
 // Pairs take more instructions, and so lose a tenth while another thread shares the core. They must gain enough alone.

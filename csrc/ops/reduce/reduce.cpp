@@ -1,6 +1,7 @@
 #include "ops/reduce/reduce.h"
 
 #include <array>
+#include <functional>
 
 namespace torch_ext {
 namespace {
@@ -13,25 +14,25 @@ template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, float>, double, int64_t>;
 
 template <class T>
-Wide<T> sum_of_row(const T* values, int64_t count) {
+Wide<T> sum_of_row(const T* values, int64_t count, auto term) {
   std::array<Wide<T>, kChains> chains{};
   int64_t i = 0;
   for (; i + kChains <= count; i += kChains) {
-    for (int64_t chain = 0; chain < kChains; ++chain) chains[chain] += values[i + chain];
+    for (int64_t chain = 0; chain < kChains; ++chain) chains[chain] += term(values[i + chain]);
   }
-  for (; i < count; ++i) chains[0] += values[i];
+  for (; i < count; ++i) chains[0] += term(values[i]);
   for (int64_t chain = 1; chain < kChains; ++chain) chains[0] += chains[chain];
   return chains[0];
 }
 
 template <class T>
-void add_up(const Reduce& p, const T* input, T* output, int64_t columns) {
+void add_up(const Reduce& p, const T* input, T* output, int64_t columns, auto term) {
   std::array<Wide<T>, kColumns> sums;
   std::fill_n(sums.begin(), columns, 0);
   const bool runs = p.reduction == Reduction::cumsum;
-  if (p.inner == 1 && !runs) sums[0] = sum_of_row(input, p.length);
+  if (p.inner == 1 && !runs) sums[0] = sum_of_row(input, p.length, term);
   for (int64_t i = 0; (p.inner > 1 || runs) && i < p.length; ++i) {
-    for (int64_t c = 0; c < columns; ++c) sums[c] += input[i * p.inner + c];
+    for (int64_t c = 0; c < columns; ++c) sums[c] += term(input[i * p.inner + c]);
     for (int64_t c = 0; runs && c < columns; ++c) output[i * p.inner + c] = static_cast<T>(sums[c]);
   }
   for (int64_t c = 0; !runs && c < columns; ++c)
@@ -83,7 +84,10 @@ void reduce_items(const Reduce& p, Range items, const Buffers& buffers) {
       case Reduction::sum:
       case Reduction::mean:
       case Reduction::cumsum:
-        add_up(p, input, static_cast<T*>(buffers.output) + to, columns);
+        add_up(p, input, static_cast<T*>(buffers.output) + to, columns, std::identity());
+        break;
+      case Reduction::sum_of_squares:
+        add_up(p, input, static_cast<T*>(buffers.output) + to, columns, [](T x) { return x * x; });
         break;
       case Reduction::max:
       case Reduction::argmax:

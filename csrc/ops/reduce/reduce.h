@@ -6,7 +6,7 @@
 
 namespace torch_ext {
 
-enum class Reduction : uint8_t { sum, mean, max, min, argmax, argmin, cumsum };
+enum class Reduction : uint8_t { sum, sum_of_squares, mean, max, min, argmax, argmin, cumsum };
 
 struct Reduce {
   Reduction reduction = Reduction::sum;

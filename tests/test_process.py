@@ -108,7 +108,7 @@ def test_a_capture_changes_nothing_for_another_thread(inplace, capsys):
     def results():
         with on_our_kernels():
             outputs = [fast(X), conv(X), encoder(tokens, src_key_padding_mask=padding)]
-        flags = [bool(torch.compiler.is_compiling()), torch.backends.mkldnn.enabled, repr(math.pow(2, 3))]
+        flags = [repr(torch.compiler.is_compiling()), torch.backends.mkldnn.enabled, repr(math.pow(2, 3))]
         return [each.sum().item() for each in outputs] + flags
 
     def poll():
@@ -178,3 +178,14 @@ for inplace in (True, False):
     assert os.waitpid(child, 0)[1] == 0
     thread.join()
 """)
+
+
+def test_a_model_that_asks_whether_it_is_compiled_gets_a_bool():
+    def forward(m, x):
+        flags = torch.compiler.is_compiling(), torch.compiler.is_exporting()
+        return m.a(x) * (type(flags[0] | flags[1]) is bool)
+
+    model = Lambda(forward, a=nn.Conv2d(3, 4, 1))
+    fast = optimize(model, (X,))
+    assert fast.report.startswith("The model runs as one graph")
+    assert_same_behaviour(fast, model, X)

@@ -133,7 +133,7 @@ def test_plain_operators_keep_nothing_and_packings_die_with_their_weight():
     assert native.packed_bytes() == 0
 
     ops.packed_conv2d(x, torch.randn(400, 24, 3, 3))  # as in TorchScript, where no module says goodbye
-    ops.packed_conv2d(x, torch.randn(1, 24, 1, 1))
+    ops.packed_conv2d(x, torch.randn(1, 24, 2, 2))
     assert native.packed_bytes() < 10_000
 
 

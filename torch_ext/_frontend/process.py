@@ -83,15 +83,31 @@ class _TrueHere:
     def __bool__(self) -> bool:
         return _this_thread.captures
 
-    def __eq__(self, other: object) -> bool:
-        return bool(self) == other
 
-    def __hash__(self) -> int:
-        return hash(bool(self))
+# The code of these two stands in for that of PyTorch's, and so reads the globals of `torch.compiler`.
+def _is_compiling() -> bool:
+    if torch.jit.is_scripting():
+        return False
+    else:
+        return bool(_is_compiling_flag)  # type: ignore[name-defined]  # noqa: F821
 
 
-def _export_flags() -> Any:
-    return mock.patch.multiple(torch.compiler, _is_compiling_flag=_TrueHere(), _is_exporting_flag=_TrueHere())
+def _is_exporting() -> bool:
+    return bool(_is_exporting_flag)  # type: ignore[name-defined]  # noqa: F821
+
+
+@contextlib.contextmanager
+def _export_flags() -> Iterator[None]:
+    """Callers must get a real bool, and many have imported the functions themselves, so their code is replaced."""
+    with contextlib.ExitStack() as stack:
+        for theirs, ours in [
+            (torch.compiler.is_compiling, _is_compiling),
+            (torch.compiler.is_exporting, _is_exporting),
+        ]:
+            stack.callback(setattr, theirs, "__code__", theirs.__code__)
+            theirs.__code__ = ours.__code__
+        with mock.patch.multiple(torch.compiler, _is_compiling_flag=_TrueHere(), _is_exporting_flag=_TrueHere()):
+            yield
 
 
 def _patch_method(patcher: Any, owner: type, name: str, method: Any, *args: Any, **kwargs: Any) -> None:

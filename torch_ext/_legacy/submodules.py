@@ -20,6 +20,7 @@ from torch_ext._runtime.copying_form import Compiled, ModelCopy, copy_with_graph
 from torch_ext._runtime.optimized import entries_under
 
 LONGEST_SIZE = 48  # terms; version 2 gave up beyond that
+FLAGS = {"is_compiling", "is_exporting"}  # in version 3, a model that took their results for bools could be split
 INSIDE = ".optimized.graph."
 Build = Callable[[str, Compiled], Module]
 
@@ -69,7 +70,8 @@ def accept_old_submodules(result: Module, whole: ModelCopy, precision: Precision
             size for node in compiled.capture.graph.nodes for size in nodes.shape(node) if not nodes.is_fixed(size)
         }
         is_tangled = any(terms(size) > LONGEST_SIZE for size in sizes)
-        was_split = compiled.forgets or compiled.capture.without_autocast or is_tangled
+        reads_flags = any(not FLAGS.isdisjoint(code.co_names) for code in compiled.capture.trace.codes)
+        was_split = compiled.is_prepared or compiled.capture.without_autocast or is_tangled or reads_flags
         if name or was_split:
             model, call = None if name else _hollow(whole.model), cloned(compiled.example) if was_split else None
             vars(result.get_submodule(name))["_replacement"] = _Restorer(model, call, precision, build)

@@ -18,6 +18,7 @@ from torch_ext._frontend.copying import independent_copy, is_copyable, is_lazy, 
 from torch_ext._frontend.export import Capture, capture
 from torch_ext._frontend.interface import Interface, with_slots
 from torch_ext._frontend.observe import agree, check_repeatable, cloned, observe, run_example
+from torch_ext._frontend.own_hooks import with_its_own_hooks
 from torch_ext._frontend.probes import probe
 from torch_ext._frontend.progress import showing_progress
 from torch_ext._frontend.seeding import evaluate_seeded, seeded
@@ -50,7 +51,7 @@ class Compiled:
     architecture: str
     example: tuple[tuple[Any, ...], dict[str, Any]]
     quantized: bool = False
-    forgets: bool = False  # what the model keeps from one call for the next
+    is_prepared: bool = False  # the graph is of a copy that forgets its size caches, or that has installed its hooks
 
     def module(self, rounds: bool) -> OptimizedModule:
         graph, buffers = stored(self.finished, checks_of(self.capture), self.architecture, self.quantized)
@@ -249,15 +250,18 @@ class ModelCopy:
         vars(result)["_lost"] = frozenset(public)
 
 
-def _compile_without_caches(model: Module, call: Any) -> Compiled | None:
-    stateless = without_size_caches(model, call)
+def _compile_prepared(model: Module, call: Any) -> Compiled | None:
+    """For a model whose hooks or state stand in the way."""
+    stateless = with_its_own_hooks(model, call)
+    if stateless is None and not any(map(user_hooks, model.modules())):
+        stateless = without_size_caches(model, call)
     try:
         compiled = None if stateless is None else compile_module(stateless, *call)
     except NotCapturable:
         return None
     if compiled is None or any(map(nodes.draws, compiled.capture.graph.nodes)):  # it may have kept random numbers
         return None
-    return dataclasses.replace(compiled, forgets=True)
+    return dataclasses.replace(compiled, is_prepared=True)
 
 
 def copy_with_graphs(
@@ -285,9 +289,9 @@ def _copy_with_graphs(
             # Export runs the module's Python, so it gets a copy that may be changed.
             return compile_module(independent_copy(module), *call)
         except NotCapturable as error:
-            is_state_alone = " changes '" in str(error) and not any(map(user_hooks, module.modules()))
+            may_be_prepared = " changes '" in str(error) or str(error).endswith(" has hooks")
             # The Python around a submodule may read what that has kept.
-            if name or not is_state_alone or (compiled := _compile_without_caches(module, call)) is None:
+            if name or not may_be_prepared or (compiled := _compile_prepared(module, call)) is None:
                 raise
             return compiled
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_ext._frontend.interface import PLAIN, ArgumentMismatch
+from torch_ext._frontend.own_hooks import has_other_hooks
 from torch_ext._frontend.state import Snapshot
 from torch_ext._fx.errors import FallbackError, first_line
 from torch_ext._fx.layouts import in_order, orders_if_separate, orders_of
@@ -36,6 +37,9 @@ class OptimizedSubmodule(Replaceable):
         if variable := vars(self).get("_changed_variable"):
             self._note_fallback(f"its '{variable}' has changed since it was captured")
             return self.original(*args, **kwargs)
+        if self._has_gained_hooks():
+            self._note_fallback("a module in it has hooks")
+            return self.original(*args, **kwargs)
         try:
             if not self.training:
                 return self._in_layouts_of_original(args, kwargs)
@@ -50,6 +54,19 @@ class OptimizedSubmodule(Replaceable):
             return self.original(*args, **kwargs)
         finally:
             vars(self)["_changed_variable"] = before.first_change()
+
+    def _has_gained_hooks(self) -> bool:
+        """The graph would not fire them. They are judged again only when their handles' ids change."""
+        own = vars(self)
+        if "_hook_tables" not in own:
+            modules = list(self.original.modules())
+            own["_hook_tables"] = [
+                table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)
+            ]
+        handles = [key for table in filter(None, own["_hook_tables"]) for key in table]
+        if handles and own.get("_judged_hooks", [None])[0] != handles:
+            own["_judged_hooks"] = handles, has_other_hooks(self.original)
+        return bool(handles) and own["_judged_hooks"][1]
 
     def _note_fallback(self, cause: str) -> None:
         if vars(self).get("_refuses_fallbacks"):

@@ -187,3 +187,14 @@ def test_a_slice_may_reach_beyond_a_smaller_input(after):
     for width in (9, 4, 2):
         x = torch.randn(2, 4, 3, width)
         assert_near(fast(x), model(x), 1e-5)
+
+
+@pytest.mark.parametrize("coordinates", [2, 3, 4])
+def test_arithmetic_on_many_points_of_few_coordinates(coordinates):
+    def forward(m, x):
+        points, centres = m.a(x).unflatten(-1, (-1, coordinates)), m.b(x)[:, None]
+        moved = points * centres + torch.arange(coordinates)
+        return moved, moved > 0.37
+
+    model = Lambda(forward, a=nn.Linear(8, 700 * coordinates), b=nn.Linear(8, coordinates))
+    assert_same_behaviour(optimize(model, (torch.randn(2, 8),)), model, torch.randn(5, 8))

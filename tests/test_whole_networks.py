@@ -221,6 +221,18 @@ def test_a_response_norm_passes_over_its_image_twice():
     ]
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_activation_of_tokens_joins_the_layer_that_made_their_image(is_shared):
+    def forward(m, x):
+        tokens = m.a(x).flatten(2).transpose(1, 2)
+        return m.b(F.gelu(tokens)) + (m.b(tokens) if is_shared else 0)
+
+    model = Lambda(forward, a=nn.Conv2d(4, 8, 3), b=nn.Linear(8, 4))
+    fast = optimize(model, (torch.randn(IMAGE),))
+    assert ("a: fused_conv2d + gelu" in fast.report) != is_shared
+    assert_same_behaviour(fast, model, torch.randn(OTHER[IMAGE]))
+
+
 def test_a_group_norm_applies_the_activation_after_it():
     x, model = torch.randn(IMAGE), MODELS["group norm"][1]()
     fast = optimize(model, (x,))

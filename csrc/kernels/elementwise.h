@@ -8,7 +8,8 @@
 namespace torch_ext::TORCH_EXT_TARGET {
 
 template <int Arity, class Apply>
-inline void map_tile(const ElementwiseJob& job, Apply apply) {
+inline void map_tile(const ElementwiseJob& shared, Apply apply) {
+  const ElementwiseJob job = shared;
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* starts[Arity];
     unroll<Arity>([&](int i) { starts[i] = job.operands[i].data + row * job.operands[i].row_stride; });

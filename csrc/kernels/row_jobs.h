@@ -132,7 +132,7 @@ struct ElementwiseJob {
   };
   Operand operands[3];
   Function function = Function::activation;
-  Activation activation;
+  Activation activation = {};
   float* output = nullptr;
   int64_t output_stride = 0;
   int64_t rows = 0;

@@ -8,7 +8,8 @@ constexpr int64_t kColumnUnit = 16;      // whole vectors on any target
 
 }  // namespace
 
-Tiles::Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements) : operands_(std::ssize(strides)) {
+Tiles::Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements, int64_t fewest_columns)
+    : operands_(std::ssize(strides)) {
   Dims order;
   for (int64_t dim = 0; dim < sizes.size(); ++dim) {
     if (sizes[dim] != 1) order.push_back(dim);
@@ -29,6 +30,7 @@ Tiles::Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements)
     }
   }
   while (axes_.size() < 2) axes_.emplace_back();
+  if (axes_[0].size < fewest_columns && axes_[1].size >= kColumnUnit) std::swap(axes_[0], axes_[1]);
 
   int64_t fewest_rows = 1;
   for (int64_t i = 1; i < operands_ && fewest_rows == 1; ++i) {

@@ -19,7 +19,8 @@ class Tiles {
   using Offsets = std::array<int64_t, kMostOperands>;
 
   // The first operand is the one that is written. A tile has about `elements`, and a stride of 0 broadcasts.
-  Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements);
+  // If its adjacent elements are fewer than `fewest_columns`, they become the rows of a longer axis.
+  Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements, int64_t fewest_columns = 1);
 
   int64_t count() const { return count_; }
   Tile largest() const { return largest_; }

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 WEIGHTED = ("conv", "transposed_conv", "linear")
 END_IN_AN_ACTIVATION = (*WEIGHTED, "affine", "layer_norm", "rms_norm", "group_norm")
 RESHAPES = (aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int)
+VIEWS = (*RESHAPES, aten.permute.default, aten.transpose.int, aten.squeeze.dim, aten.unsqueeze.default)
 
 
 def _is_open(source: Any, node: fx.Node, kinds: Any, *used: str) -> bool:
@@ -86,6 +87,17 @@ def _below_views(rule: nodes.Rule) -> nodes.Rule:
         return view
 
     return apply
+
+
+def _join_through_views(node: fx.Node) -> fx.Node | None:
+    """An activation commutes with any view, as when an image has become tokens."""
+    reader, source = node, nodes.first_input(node)
+    while nodes.calls(source, *VIEWS) and nodes.readers(source) == [reader]:
+        reader, source = source, nodes.first_input(source)
+    if not _is_open(source, reader, END_IN_AN_ACTIVATION):
+        return None
+    engine.extended(source, node, activation=activation_of(node))
+    return nodes.first_input(node)
 
 
 def _without_flattening(node: fx.Node) -> fx.Node | None:
@@ -169,6 +181,7 @@ PATTERNS: nodes.Rules = {
     MUL: lambda node: _quick_gelu(node) or _tanh_gelu(node),
     engine.Operator("avg_pool"): _pool_first,
 }
+THROUGH_VIEWS: nodes.Rules = dict.fromkeys(ACTIVATIONS, _join_through_views)
 RULES: nodes.Rules = {
     **dict.fromkeys(ACTIVATIONS, _below_views(join_activation)),
     **dict.fromkeys([aten.batch_norm.default, aten.prelu.default], _below_views(join_per_channel)),

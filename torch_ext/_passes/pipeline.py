@@ -75,6 +75,7 @@ PASSES: dict[str, Callable[[fx.Graph], None]] = {
     "lower experts": lower_experts,
     "lower attention": _by_rules(attention.RULES, resize.PATTERNS, norms.PATTERNS),
     "lower norms and resizing": _by_rules(norms.RULES, resize.RULES, convolution.BORDER_RULES, epilogues.RULES),
+    "fuse activations through views": _by_rules(epilogues.THROUGH_VIEWS),
     "split channel multipliers": _by_rules(multipliers.RULES),
     "round weights": round_weights,
     "skip unread tokens": _by_rules(unread_tokens.RULES),

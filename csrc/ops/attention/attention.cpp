@@ -49,11 +49,7 @@ class Task {
         peaks_(rows.size()),
         totals_(rows.size()),
         offsets_(2 * kScoreRows) {
-    copy_matrix<float>(context,
-                       {static_cast<const float*>(buffers.inputs[0]) + p_.query.at(sample, head, rows.begin),
-                        p_.query.token, p_.query.column},
-                       {queries_.data(), p_.depth, 1}, rows.size(), p_.depth);
-    context.rows().blend({{queries_.data()}, {p_.scale}, 1, rows.size() * p_.depth, queries_.data()});
+    scale_queries();
     std::fill_n(sums_.data(), rows.size() * sums_stride_, 0.0F);
     std::fill_n(peaks_.data(), rows.size(), -INFINITY);
     std::fill_n(totals_.data(), rows.size(), 0.0F);
@@ -85,12 +81,7 @@ class Task {
         add_values(rows, keys, seen);
       }
     }
-    for (int64_t row = 0; row < rows_.size(); ++row) {
-      const bool is_empty = totals_[row] == 0 && (!p_.decomposed || p_.keys == 0);
-      float* output = static_cast<float*>(buffers_.output) + p_.output.at(sample_, head_, rows_.begin + row);
-      context_.rows().blend(
-          {{&sums_[row * sums_stride_]}, {is_empty ? 0 : 1 / totals_[row]}, 1, p_.value_depth, output});
-    }
+    normalize();
   }
 
  private:
@@ -107,6 +98,34 @@ class Task {
   }
   FloatMatrix keys_from(int64_t token) const { return input(1, p_.key, p_.key_dtype, p_.key_heads, token); }
   FloatMatrix values_from(int64_t token) const { return input(2, p_.value, p_.value_dtype, p_.value_heads, token); }
+
+  void scale_queries() const {
+    Strided<const float> from{static_cast<const float*>(buffers_.inputs[0]) + p_.query.at(sample_, head_, rows_.begin),
+                              p_.query.token, p_.query.column};
+    if (from.column_stride != 1) {
+      copy_matrix<float>(context_, from, {queries_.data(), p_.depth, 1}, rows_.size(), p_.depth);
+      from = {queries_.data(), p_.depth, 1};
+    }
+    context_.rows().elementwise({.operands = {{from.data, from.row_stride}, {&p_.scale, 0, true}},
+                                 .function = Function::multiply,
+                                 .output = queries_.data(),
+                                 .output_stride = p_.depth,
+                                 .rows = rows_.size(),
+                                 .columns = p_.depth});
+  }
+
+  void normalize() const {
+    const bool empty_is_zero = !p_.decomposed || p_.keys == 0;
+    for (int64_t row = 0; row < rows_.size(); ++row)
+      totals_[row] = totals_[row] == 0 && empty_is_zero ? 0 : 1 / totals_[row];
+    context_.rows().elementwise(
+        {.operands = {{sums_.data(), sums_stride_}, {totals_.data(), 1, true}},
+         .function = Function::multiply,
+         .output = static_cast<float*>(buffers_.output) + p_.output.at(sample_, head_, rows_.begin),
+         .output_stride = p_.output.token,
+         .rows = rows_.size(),
+         .columns = p_.value_depth});
+  }
 
   void pack_keys(Range keys) {
     const Panels panels(kernels_, keys.size());

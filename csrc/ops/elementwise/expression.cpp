@@ -9,7 +9,8 @@
 namespace torch_ext {
 namespace {
 
-constexpr int64_t kTileElements = 1024;        // a few such tiles stay in L1
+constexpr int64_t kTileElements = 1024;  // a few such tiles stay in L1
+constexpr int64_t kFewestColumns = 5;    // shorter rows, such as points and boxes, are faster gathered into columns
 constexpr double kOperationsPerElement = 0.2;  // for each instruction
 
 // Of a tile: in an operand's own memory, in a register, or a number.
@@ -107,7 +108,7 @@ class ExpressionLayer final : public Layer {
   static Tiles tiles_of(const Dims& sizes, const std::vector<ExpressionOperand>& operands) {
     std::array<Dims, Tiles::kMostOperands> strides;
     std::ranges::transform(operands, strides.begin(), &ExpressionOperand::strides);
-    return {sizes, std::span(strides).first(operands.size()), kTileElements};
+    return {sizes, std::span(strides).first(operands.size()), kTileElements, kFewestColumns};
   }
 
   bool is_stored_directly(const Instruction& last) const {

@@ -31,6 +31,30 @@ void add_index(const Gather::Index& own, OutOfRange rule, const T* indices, int6
   }
 }
 
+// `torch.gather` along a row of floats, in one pass. False unless just one index varies, and stays in range.
+bool gather_floats(const Gather& p, const Tiles& tiles, const Buffers& buffers, const Tiles::Offsets& at, int64_t first,
+                   int64_t count) {
+  int64_t varying = 0, strides = 0;
+  for (int64_t i = 0; i < std::ssize(p.indices); ++i) {
+    if (tiles.column_stride(i + 2) != 0) varying = i;
+    strides += tiles.column_stride(i + 2);
+  }
+  const bool is_dense = p.row_bytes == sizeof(float) && p.element_bytes == sizeof(float) && tiles.column_stride(0) == 1;
+  if (!is_dense || strides != 1 || first < 0 || p.indices[varying].dtype != Dtype::int64) return false;
+  const int64_t* const indices = static_cast<const int64_t*>(buffers.inputs[varying + 1]) + at[varying + 2];
+  const float* const data = static_cast<const float*>(buffers.inputs[0]) + first;
+  float* const output = static_cast<float*>(buffers.output) + at[0];
+  const int64_t limit = p.indices[varying].limit, step = p.indices[varying].data_stride,
+                stride = tiles.column_stride(1);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t index = indices[i];
+    if (static_cast<uint64_t>(index) >= static_cast<uint64_t>(limit)) [[unlikely]]
+      return false;
+    std::memcpy(output + i, data + i * stride + index * step, sizeof(float));
+  }
+  return true;
+}
+
 // One row of a tile: first all its offsets, an index at a time, and then all its copies.
 void gather_columns(const Gather& p, const Tiles& tiles, const Buffers& buffers, const Tiles::Offsets& at,
                     int64_t* offsets, int64_t count) {
@@ -47,6 +71,7 @@ void gather_columns(const Gather& p, const Tiles& tiles, const Buffers& buffers,
   };
   int64_t first = at[1];
   add_indices(true, &first);
+  if (gather_floats(p, tiles, buffers, at, first, count)) return;
   for (int64_t i = 0, stride = tiles.column_stride(1); i < count; ++i) offsets[i] = first + i * stride;
   add_indices(false, offsets);
 

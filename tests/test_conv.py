@@ -220,6 +220,23 @@ def test_a_pointwise_filter_multiplies_contiguous_planes_where_they_lie(target, 
     assert_near(ops.conv2d(x[..., 1:], w, bias), reference_conv(x[..., 1:], w, bias))
 
 
+@pytest.mark.parametrize(
+    ("image", "taps", "stride", "padding", "dilation"),
+    [((9, 9), (5, 5), 2, 2, 1), ((3, 7), (3, 4), 1, 2, 2), ((1, 1), (3, 3), 1, 1, 1), ((4, 3, 3), (3, 2, 2), 2, 1, 1)],
+)
+def test_a_large_filter_on_a_tiny_image_is_one_matrix_multiplication(target, image, taps, stride, padding, dilation):
+    x = torch.randn(1, 2 * 301, *image)[:, ::2]
+    w, bias = torch.randn(199, 301, *taps), torch.randn(199)
+    window = [stride] * len(image), [padding] * len(image), [dilation] * len(image)
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append((ops.conv2d if len(image) == 2 else ops.conv3d)(x, w, bias, *window))
+        assert native.latest_algorithm() == "matmul"
+    assert_same(*results)
+    assert_near(results[0], reference_conv(x, w, bias, *window))
+
+
 def test_a_fused_convolution_with_one_output_runs_as_the_engine_would():
     ops.fused_conv2d(torch.randn(2, 20, 12, 7), torch.randn(1, 20, 1, 1), None, None, [1], [0], [1], 1)
     assert native.latest_algorithm() in native.algorithms()

@@ -194,7 +194,7 @@ def test_arithmetic_on_many_points_of_few_coordinates(coordinates):
     def forward(m, x):
         points, centres = m.a(x).unflatten(-1, (-1, coordinates)), m.b(x)[:, None]
         moved = points * centres + torch.arange(coordinates)
-        return moved, moved > 0.37
+        return moved, torch.where(moved > 0.37, centres, 2)
 
     model = Lambda(forward, a=nn.Linear(8, 700 * coordinates), b=nn.Linear(8, coordinates))
     assert_same_behaviour(optimize(model, (torch.randn(2, 8),)), model, torch.randn(5, 8))

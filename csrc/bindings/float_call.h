@@ -3,7 +3,7 @@
 #include "bindings/conv_geometry.h"
 #include "bindings/weight_cache.h"
 #include "ops/conv/conv.h"
-#include "ops/conv/pointwise_planes.h"
+#include "ops/conv/planes_product.h"
 
 namespace torch_ext {
 

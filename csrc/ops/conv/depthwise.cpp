@@ -58,7 +58,7 @@ class DepthwiseLayer final : public ConvLayer<F> {
     };
     if (reads_in_place(input))
       return read(depthwise_.windows_of(box), input.data + channels.begin, input.layout.strides);
-    const Region region = region_under(shape_, box);
+    const Region region = region_under(shape_, box, input.layout.channel_stride != 1);
     const Patch<typename F::Input> patch(context_, shape_, input, region, channels, channels.size());
     Windows windows;
     for (int axis = 0; axis < kAxes; ++axis) {

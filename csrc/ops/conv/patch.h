@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/memory.h"
 #include "ops/conv/blocks.h"
@@ -46,11 +47,19 @@ inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
   return {origin, outputs.size(), window.stride, window.taps, window.dilation, 1, outputs.size()};
 }
 
-inline Region region_under(const ConvShape& shape, const Box& box) {
+// The same without the pixels that no tap reads, where the stride and the dilation have a common factor.
+inline PatchAxis thinned_axis(const Window& window, Range outputs) {
+  const PatchAxis all = spanning_axis(window, outputs);
+  const int64_t step = std::gcd(window.stride, window.dilation);
+  return {all.origin, (all.length - 1) / step + 1, step, 1, 0, window.stride / step, window.dilation / step};
+}
+
+// `planes` says that the input's pixels are adjacent, and not its channels.
+inline Region region_under(const ConvShape& shape, const Box& box, bool planes) {
   Region region;
   for (int axis = 0; axis < kAxes; ++axis) {
     const PatchAxis unfolded = unfolded_axis(shape.axes[axis], box[axis]);
-    const PatchAxis spanning = spanning_axis(shape.axes[axis], box[axis]);
+    const PatchAxis spanning = (axis == kWidth && planes ? spanning_axis : thinned_axis)(shape.axes[axis], box[axis]);
     // Adjacent pixels of a row copy as vectors, which pays for some that no tap reads.
     region[axis] = spanning.size() <= unfolded.size() * (axis == kWidth ? 2 : 1) ? spanning : unfolded;
   }

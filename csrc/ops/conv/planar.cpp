@@ -99,7 +99,7 @@ class Planar final : public ConvLayer<F> {
     const Range groups = blocks_.slice(task);
     const Weight* weights = packed_.weights<Weight>();
     const Extents extents = extents_of(box);
-    Region region = region_under(shape_, box);
+    Region region = region_under(shape_, box, true);
     if (shape_.axes[kWidth].stride > 1) region[kWidth] = unfolded_axis(shape_.axes[kWidth], box[kWidth]);
     const Layout staged{dense_strides(extents_of(region), 1), plane_size(volume(extents_of(region)))};
     const Scratch<Sum> planes(checked_product(groups.size() * units_, staged.channel_stride));

@@ -61,7 +61,7 @@ class WindowRows {
             .run_length = round_up(run_taps * shape.group_inputs(), F::kUnit),
             .output_rows = offsets_.data()};
 
-    Region region = region_under(shape, box);
+    Region region = region_under(shape, box, source.layout.channel_stride != 1);
     Extents strides = problem.input.layout.strides;
     if (reads_in_place<F>(problem, box)) {
       job_.input = reinterpret_cast<const KernelInput*>(source.data) + inputs.begin;

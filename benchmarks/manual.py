@@ -138,6 +138,7 @@ TABLES = {
     "networks": networks,
     "operators": operators,
     "sweep": operators,
+    "sweep-xeon": operators,
     "libraries": libraries,
     "engine": measures,
     "resources": measures,

@@ -58,12 +58,9 @@ class OptimizedSubmodule(Replaceable):
     def _has_gained_hooks(self) -> bool:
         """The graph would not fire them. They are judged again only when their handles' ids change."""
         own = vars(self)
-        if "_hook_tables" not in own:
-            modules = list(self.original.modules())
-            own["_hook_tables"] = [
-                table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)
-            ]
-        handles = [key for table in filter(None, own["_hook_tables"]) for key in table]
+        modules = own.get("_inside") or own.setdefault("_inside", list(self.original.modules()))
+        hooked = [each for each in modules if each._forward_hooks or each._forward_pre_hooks]
+        handles = [key for each in hooked for key in (*each._forward_pre_hooks, *each._forward_hooks)]
         if handles and own.get("_judged_hooks", [None])[0] != handles:
             own["_judged_hooks"] = handles, has_other_hooks(self.original)
         return bool(handles) and own["_judged_hooks"][1]

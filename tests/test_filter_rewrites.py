@@ -1,15 +1,15 @@
 """Parallel branches become one convolution, and a channel multiplier several."""
 
+import copy
 import random
 
 import pytest
 import torch
-from networks import Lambda, assert_same_behaviour
+from networks import Lambda, assert_same_behaviour, stages_run
 from support import assert_same
 from torch import nn
 
 from torch_ext import optimize
-from torch_ext._library import native
 
 C = 16
 X = torch.randn(1, 3, 12, 12)
@@ -33,12 +33,6 @@ def block(function, *branches):
 
 def total(_, *results):
     return sum(results).relu()
-
-
-def stages_after_the_stem(fast):
-    native.start_timing()
-    fast(X)
-    return [stage for stage in native.stop_timing() if stage.name.split(" + ")[-1] != "stem" and stage.kind != "copy"]
 
 
 def convolutions(fast):
@@ -110,12 +104,13 @@ def test_random_branches(seed):
 
 
 def test_merged_branches_follow_their_weights_in_place(no_grad, fresh_dynamo):
-    model = MERGED["RepVGG"]()
-    optimize(model, inplace=True)
+    plain = MERGED["RepVGG"]()
+    model = optimize(copy.deepcopy(plain), inplace=True)
     model(X)
-    for branch in (model.branches[1][0], model.branches[2]):
-        branch.weight.mul_(-2)
-        assert_same_behaviour(model, lambda x: Lambda.forward(model, x), X)
+    for name in ("branches.1.0.weight", "branches.2.weight"):
+        for each in (model, plain):
+            each.get_parameter(name).mul_(-2)
+        assert_same_behaviour(model, plain, X)
 
 
 @pytest.mark.parametrize("last", [nn.GELU(), nn.PReLU(), None], ids=["gelu", "one slope", "slopes"])
@@ -124,5 +119,5 @@ def test_a_channel_multiplier_runs_as_depthwise_convolutions(multiplier, last):
     slopes = nn.PReLU(multiplier * C)
     nn.init.uniform_(slopes.weight)
     model = block(lambda _, y: y, nn.Sequential(conv(5, 2, C, outputs=multiplier * C), last or slopes))
-    algorithms = [stage.algorithm for stage in stages_after_the_stem(check(model))]
+    algorithms = [algorithm for name, algorithm in stages_run(check(model), X) if name != "stem"]
     assert algorithms.count("interleave") == multiplier - 1 and "planar" not in algorithms

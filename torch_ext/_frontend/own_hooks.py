@@ -103,8 +103,8 @@ def with_its_own_hooks(model: Module, call: Any) -> Module | None:
         return None
     # The first call may note that it has installed them, and nothing else.
     changed = [getattr(result.get_submodule(path), name, None) for path, name in state.changed()]
-    if not after or not all(len(after) > len(before) and value is True for value in changed):
+    only_installed = len(after) > len(before) and all(value is True for value in changed)
+    if not after or (changed and not only_installed):
         return None
-    return (
-        result if agree(run_example(result, *call), first, REPEATABLE) and _sets_its_variables(result, call) else None
-    )
+    is_repeatable = agree(run_example(result, *call), first, REPEATABLE)
+    return result if is_repeatable and _sets_its_variables(result, call) else None

@@ -14,6 +14,7 @@ from torch_ext._library import ops
 LARGEST_RANK = 8
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 IMAGE_RANKS = (4, 5)
+ACTIVATION_FIELDS = ("activation", "slopes")  # what an epilogue applies after the residual
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,11 @@ def is_supported(value: Any, *dtypes: torch.dtype) -> bool:
 def is_float(value: Any) -> bool:
     """In every call, and with a dimension."""
     return is_supported(value, torch.float32) and bool(nodes.sizes(value))
+
+
+def is_float_image(value: Any) -> bool:
+    """A 2-D one, with the same number of channels in every call."""
+    return len(nodes.shape(value)) == 4 and is_float(value) and nodes.has_fixed_size(value, 1)
 
 
 def require_supported(*values: Any, dtypes: tuple[torch.dtype, ...] = DTYPES) -> None:

@@ -155,6 +155,10 @@ def _division(node: fx.Node) -> fx.Node:
     return _rule(INTEGERS if mode else REALS, _call("floor_divide" if mode else "divide"), "self", "other")(node)
 
 
+def activation_token(activation: list[Any]) -> str:
+    return ":".join(map(str, activation))
+
+
 def _activation(node: fx.Node) -> fx.Node:
     if nodes.packet(node) in (aten.clamp, aten.clamp_min):
         bounds = [node.kwargs["min"], node.kwargs.get("max")]
@@ -163,8 +167,7 @@ def _activation(node: fx.Node) -> fx.Node:
             each if each is None else operand(each, facts(node).dtype) for each in (nodes.first_input(node), *bounds)
         ]  # type: ignore[arg-type]
         return expression(node, _clamped(*terms))  # type: ignore[arg-type]
-    word = ":".join(map(str, activation_of(node)))
-    return _rule(REALS, _call(word), "self")(node)
+    return _rule(REALS, _call(activation_token(activation_of(node))), "self")(node)
 
 
 def _require_cpu(node: fx.Node) -> None:

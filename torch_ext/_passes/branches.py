@@ -17,7 +17,6 @@ from torch_ext._ir import engine
 aten = torch.ops.aten
 WINDOW = ("groups", "stride", "dilation", "padding")
 LINEAR = {"conv": {"inputs", "weight", "bias", *WINDOW}, "affine": {"inputs", "axis", "scale", "bias"}}
-ACTIVATION = ("activation", "slopes")
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,7 @@ def _is_linear(node: Any, *allowed: str) -> bool:
     if kind not in LINEAR or not node.kwargs.keys() <= LINEAR[kind] | set(allowed) or len(node.kwargs["inputs"]) > 1:
         return False
     is_plain = node.kwargs["weight"].dtype == torch.float32 if kind == "conv" else node.kwargs["axis"] == 1
-    return is_plain and _is_image(node) and _is_image(engine.source(node))
-
-
-def _is_image(value: Any) -> bool:
-    return len(nodes.shape(value)) == 4 and engine.is_float(value) and nodes.has_fixed_size(value, 1)
+    return is_plain and engine.is_float_image(node) and engine.is_float_image(engine.source(node))
 
 
 def _per_channel(node: fx.Node, value: Any) -> Tensor:
@@ -110,7 +105,9 @@ def _as_conv(node: fx.Node, branch: Branch | None) -> fx.Node | None:
     weight, bias = branch.weight.float(), branch.bias.float()
     if not (weight.isfinite().all() and bias.isfinite().all()):
         return None
-    fields = {name: branch.conv.kwargs[name] for name in WINDOW} | {name: node.kwargs.get(name) for name in ACTIVATION}
+    fields = {name: branch.conv.kwargs[name] for name in WINDOW} | {
+        name: node.kwargs.get(name) for name in engine.ACTIVATION_FIELDS
+    }
     conv = engine.add(node, "conv", [branch.source], weight=weight, bias=bias, **fields)
     others = [part for part in branch.parts if part is not branch.conv]
     return describe(
@@ -134,19 +131,19 @@ def _origin(value: Any) -> Any:
 
 
 def _merge_residual(node: fx.Node) -> fx.Node | None:
-    if not _is_linear(node, "residual", *ACTIVATION):
+    if not _is_linear(node, "residual", *engine.ACTIVATION_FIELDS):
         return None
     residual: Any = node.kwargs.get("residual")
     if residual is None:  # a batch norm after the sum
         return _as_conv(node, _without_residual(node)) if engine.kind(node) == "affine" else None
-    if not _is_image(residual) or _origin(residual) is not _origin(engine.source(node)):
+    if not engine.is_float_image(residual) or _origin(residual) is not _origin(engine.source(node)):
         return None
     return _sum_as_conv(node, _without_residual(node), _branch(residual, node))
 
 
 def _merge_difference(node: fx.Node) -> fx.Node | None:
     a, b, alpha = nodes.arguments(node).values()
-    if alpha != 1 or a is b or not all(map(_is_image, (node, a, b))) or _origin(a) is not _origin(b):
+    if alpha != 1 or a is b or not all(map(engine.is_float_image, (node, a, b))) or _origin(a) is not _origin(b):
         return None
     if not nodes.shape(a) == nodes.shape(b) == nodes.shape(node):
         return None

@@ -17,8 +17,7 @@ from torch_ext._lowering import resize
 aten = torch.ops.aten
 LEAST_GROWTH = 3  # of the number of pixels
 FEWEST_CHANNELS = 48  # of a coarse map that the layer widens; fewer would not pay for upsampling the wider result
-EPILOGUE = ("activation", "slopes")
-FIELDS = {"inputs", "weight", "bias", "groups", "stride", "dilation", "padding", *EPILOGUE}
+FIELDS = {"inputs", "weight", "bias", "groups", "stride", "dilation", "padding", *engine.ACTIVATION_FIELDS}
 
 
 def _is_pointwise(conv: fx.Node) -> bool:
@@ -35,20 +34,16 @@ def _joined(source: Any) -> list[Any]:
     return [source] if "qparams" in source.kwargs else resize.concatenated(source) or [source]
 
 
-def _is_image(value: Any) -> bool:
-    return len(nodes.shape(value)) == 4 and engine.is_float(value) and nodes.has_fixed_size(value, 1)
-
-
 def _is_coarse(value: fx.Node, outputs: int) -> bool:
     if not nodes.calls(value, *resize.MODES) or len(value.users) > 1 or resize.picks_pixels_by_layout(value):
         return False
     source = nodes.first_input(value)
-    grows = _is_image(source) and facts(value).elements >= LEAST_GROWTH * facts(source).elements
+    grows = engine.is_float_image(source) and facts(value).elements >= LEAST_GROWTH * facts(source).elements
     return grows and nodes.shape(value)[1] >= min(outputs, FEWEST_CHANNELS)
 
 
 def _convolved(conv: fx.Node, source: fx.Node, weight: torch.Tensor, **changes: Any) -> fx.Node:
-    fields = {name: value for name, value in conv.kwargs.items() if name not in ("inputs", *EPILOGUE)}
+    fields = {name: value for name, value in conv.kwargs.items() if name not in ("inputs", *engine.ACTIVATION_FIELDS)}
     batch, inputs, *sizes = nodes.shape(source)
     fields |= {"weight": weight.contiguous(), **changes}
     layer = engine.add(conv, "conv", [source], (batch, len(weight), *sizes), **fields)
@@ -76,10 +71,12 @@ def _affine(conv: fx.Node, source: fx.Node, **epilogue: Any) -> fx.Node:
 
 def _convolve_before_upsampling(conv: fx.Node) -> fx.Node | None:
     source, fields = engine.source(conv), nodes.arguments(conv)
-    if not _is_pointwise(conv) or not _is_image(source) or list(source.users) != [conv]:
+    if not _is_pointwise(conv) or not engine.is_float_image(source) or list(source.users) != [conv]:
         return None
     maps, weight = _joined(source), fields["weight"]
-    upsampled = {each for each in maps if _is_coarse(each, len(weight))} if all(map(_is_image, maps)) else set()
+    upsampled = (
+        {each for each in maps if _is_coarse(each, len(weight))} if all(map(engine.is_float_image, maps)) else set()
+    )
     if not upsampled:
         return None
     coarse, fine = list[Any](), list[Any]()
@@ -93,7 +90,7 @@ def _convolve_before_upsampling(conv: fx.Node) -> fx.Node | None:
     )
     for other in others:
         total = _affine(conv, other, residual=total)
-    epilogue = {name: fields[name] for name in EPILOGUE if name in fields}
+    epilogue = {name: fields[name] for name in engine.ACTIVATION_FIELDS if name in fields}
     if fine:
         joined, columns = _concatenated(conv, [each for each, _ in fine]), torch.cat([each for _, each in fine], 1)
         total = _convolved(conv, joined, columns, bias=bias, residual=total, **epilogue)

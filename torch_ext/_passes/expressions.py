@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from torch_ext._fx import nodes
 from torch_ext._ir import engine
+from torch_ext._lowering.elementwise import activation_token
 
 MOST_TOKENS = 31  # they then need no deeper stack than the engine has
 MOST_TENSORS = 8
@@ -24,7 +25,7 @@ def _tokens(node: fx.Node) -> list[Any] | None:
     tokens = list(fields["inputs"])
     tokens += [fields["gate"], "multiply"] if "gate" in fields else []
     tokens += [fields["residual"], "add"] if "residual" in fields else []
-    return tokens + ([":".join(map(str, fields["activation"]))] if "activation" in fields else [])
+    return tokens + ([activation_token(fields["activation"])] if "activation" in fields else [])
 
 
 def _inlined(node: fx.Node, source: fx.Node) -> list[Any] | None:

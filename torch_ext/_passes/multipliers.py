@@ -1,4 +1,4 @@
-"""Splits a depthwise convolution with a channel multiplier into plain ones, whose kernel is several times as fast."""
+"""Splits a depthwise convolution with a channel multiplier into plain ones, whose kernel is faster."""
 
 import torch
 from torch import Tensor, fx

@@ -41,7 +41,10 @@ class RandomGlue:
     def __init__(self, rng):
         self.rng, self.lines, self.values, self.inexact = rng, [], [], set()
         self.inputs, self.weights = [], []
-        self.given([rng.choice([1, 2, 3, 5, 9, 18]) for _ in range(rng.randint(1, 4))], rng.choice(DTYPES), False)
+        sizes = [rng.choice([1, 2, 3, 5, 9, 18]) for _ in range(rng.randint(1, 4))]
+        if len(sizes) < 3 and rng.random() < 0.3:  # longer than a tile's row
+            sizes[rng.randrange(len(sizes))] = rng.choice([70, 150, 400])
+        self.given(sizes, rng.choice(DTYPES), False)
         steps = [self.view, self.view, self.reshape, self.concat, self.pad, self.expression, self.gather, self.reduce]
         for _ in range(rng.randint(1, 7)):
             usable = [

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from networks import assert_same_behaviour
+from networks import Lambda, assert_same_behaviour
 from support import ROOT, run_python
 
 from torch_ext import optimize, report, restore
@@ -82,6 +82,39 @@ def is_loaded(cache, source=SOURCE, batch=3):
 def test_an_entry_serves_other_weights_and_sizes(cache):
     assert [is_loaded(cache, batch=batch) for batch in (3, 1, 7)] == [False, True, True]
     assert cache.stat().st_mode & 0o077 == 0
+
+
+def with_ending(ending, *definitions):
+    """SOURCE, with other lines at the end of `forward`."""
+    return SOURCE.replace("return Scaler(3)", f"{ending}\n        return Scaler(3)") + "\n".join(definitions)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        with_ending("y = torch.nn.functional.max_pool1d(y[:, None], 3, 1, 1)[:, 0]"),
+        with_ending("y = y + len([*collections.UserDict(a=1).keys()])", "import collections"),
+        with_ending("y = y + hasattr(x, 'names') + hasattr(x, 'ndim')"),
+    ],
+    ids=["a function that is a closure", "a module that renames itself", "a question about an input"],
+)
+def test_ordinary_python_does_not_keep_a_model_out_of_the_cache(cache, source):
+    assert [is_loaded(cache, source, batch) for batch in (3, 5)] == [False, True]
+
+
+def test_a_constant_result_is_asked_for_again(cache, monkeypatch):
+    gain = "@torch.compiler.assume_constant_result\ndef gain(name):\n    return int(os.environ[name])"
+    source = with_ending("y = y * gain('GAIN')", "import os", gain)
+    for value, expected in [("2", False), ("2", True), ("3", False)]:
+        monkeypatch.setenv("GAIN", value)
+        assert is_loaded(cache, source) == expected
+
+
+def test_the_report_says_why_a_model_is_not_stored(cache):
+    constant = torch.compiler.assume_constant_result(lambda: 2)
+    model = optimize(Lambda(lambda self, x: self.a(x) * constant(), a=torch.nn.Linear(8, 8)).eval(), inplace=True)
+    model(torch.randn(3, 8))
+    assert "It is not in the disk cache" in report(model)
 
 
 def test_an_entry_serves_another_process_in_another_folder(cache):

@@ -173,7 +173,15 @@ def test_a_long_sliding_window(monkeypatch, options):
     fast, plain = twins("mistral")
     cache = assert_generates_alike(fast, plain, prompt(plain, 2, 30), count=60, **options).past_key_values
     assert options or cache.layers[0].keys.storage_offset() > 128
-    assert report(fast).count("  Captured") <= 5, report(fast)
+    assert report(fast).count("  Captured") <= 4, report(fast)
+
+
+def test_a_window_that_is_not_full_needs_one_capture_for_the_prompt_and_one_for_a_step(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mistral", GROUPED | {"sliding_window": 99})
+    fast, plain = twins("mistral")
+    for batch, length in [(2, 6), (3, 11)]:
+        assert_generates_alike(fast, plain, prompt(plain, batch, length))
+    assert report(fast).count("  Captured") == 2, report(fast)
 
 
 def test_a_cache_serves_later_turns_and_two_continuations():

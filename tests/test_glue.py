@@ -66,6 +66,16 @@ def tokens(batch, length):
     return torch.randint(30, (batch, length)), (torch.arange(length) < torch.randint(1, length, (batch, 1))).long()
 
 
+@pytest.mark.parametrize("width", [130, 768, 5000])
+def test_long_rows_are_gathered_by_transposed_indices(width):
+    model = Lambda(
+        lambda self, ids: self.head(self.table(ids.t())), table=nn.Embedding(9, width), head=nn.Linear(width, 4)
+    )
+    ids = torch.randint(9, (40, 33))
+    assert_same_behaviour(fast := optimize(model.eval(), (ids,)), model, ids)
+    assert "aten::embedding" not in operators_run(fast, ids)
+
+
 def test_an_encoder_is_one_call_from_ids_to_embeddings():
     model = Encoder().eval()
     fast = optimize(copy.deepcopy(model), tokens(2, 7), inplace=True)

@@ -98,6 +98,19 @@ def test_sentence_embeddings():
 
 
 @pretrained
+def test_embeddings_with_prompts_need_one_capture_and_later_processes_none(tmp_path, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    monkeypatch.setenv("TORCH_EXT_CACHE_DIR", str(tmp_path))
+    plain = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    for texts, captures in [(SENTENCES, 1), (SENTENCES[:1], 0)]:
+        fast = optimize(copy.deepcopy(plain), inplace=True, fallback="error")
+        for options in ({}, {"prompt": "query: "}, {"prompt": "A longer one: ", "task": "document"}):
+            assert_near(*(each.encode(texts, convert_to_tensor=True, **options) for each in (fast, plain)), 1e-5)
+        assert report(fast).count("  Captured") == captures
+
+
+@pretrained
 def test_features_of_a_timm_model():
     import timm
 

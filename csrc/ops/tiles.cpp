@@ -39,7 +39,7 @@ Tiles::Tiles(const Dims& sizes, std::span<const Dims> strides, int64_t elements,
     std::rotate(axes_.begin() + 1, adjacent, adjacent + 1);
     fewest_rows = smaller(kTransposedRows, axes_[1].size);
   }
-  largest_.columns = smaller(axes_[0].size, round_up(elements / fewest_rows, kColumnUnit));
+  largest_.columns = smaller(axes_[0].size, round_up(larger(1, elements / fewest_rows), kColumnUnit));
   largest_.rows = bounded(elements / largest_.columns, fewest_rows, axes_[1].size);
   count_ = ceil_div(axes_[0].size, largest_.columns) * ceil_div(axes_[1].size, largest_.rows);
   for (size_t i = 2; i < axes_.size(); ++i) count_ *= axes_[i].size;

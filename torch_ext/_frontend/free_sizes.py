@@ -31,13 +31,14 @@ LOWEST_IMAGE_RANK = 4
 PICK_A_KERNEL = re.compile(r"conv(_transpose)?\dd|batch_norm|embedding_bag")
 # The sizes of their results depend on how an inequality is answered.
 CLAMP = re.compile(r"slice|narrow|split|chunk|unfold|diag|range|pool|pad|stft|resize")
+OPAQUE_RESULT = "opaque_result_"  # it begins the names of the inputs that an outline adds
 _CALLERS = re.compile(r"L\['(args|kwargs)'\]")
 
 
 def _is_free(path: str, sizes: Any, dim: int) -> bool:
     """An image keeps its other sizes until they vary, since arithmetic on them is slow to trace and hinders folding."""
     is_image = len(sizes) >= LOWEST_IMAGE_RANK and "." not in path  # a key-value cache is an attribute of an object
-    return bool(_CALLERS.search(path)) and (dim == 0 or not is_image)
+    return OPAQUE_RESULT in path or (bool(_CALLERS.search(path)) and (dim == 0 or not is_image))
 
 
 @dataclass
@@ -135,7 +136,8 @@ class FreeSizes:
         result = list(map(sympy.Integer, sizes))
         for dim in free:
             # The layers of a cache share their symbols, so that each is traced as the one before it was.
-            key = (re.sub(r"\d+|\.\w+$", "", path) if len(sizes) >= LOWEST_IMAGE_RANK else path, tuple(sizes), dim)
+            is_shared = len(sizes) >= LOWEST_IMAGE_RANK and OPAQUE_RESULT not in path
+            key = (re.sub(r"\d+|\.\w+$", "", path) if is_shared else path, tuple(sizes), dim)
             if key not in self._symbols:
                 self._symbols[key] = _symbol(environment, sizes[dim], source, dim)
             result[dim] = compat.original_expression(self._symbols[key])

@@ -9,8 +9,8 @@ from operator import methodcaller
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch_ext._frontend.guard_scope import compiled, scope_of
-from torch_ext._frontend.guard_steps import Step
+from torch_ext._frontend.guard_scope import compiled, scope_of, value_of
+from torch_ext._frontend.guard_steps import Step, spelled_out
 from torch_ext._frontend.guard_walk import BoundStep, lines_of
 
 _FIRST_LINE = 4  # of the function's source, at which its steps begin
@@ -35,7 +35,7 @@ class Guards:
     """`check(L)` gives None if they hold, and otherwise the index of a step that failed."""
 
     def __init__(self, steps: list[Step], observed: list[Any], global_names: dict[str, Any]) -> None:
-        self._steps, self._scope = steps, scope_of({}, global_names)
+        self.steps, self._scope = steps, scope_of({}, global_names)
         self._compile([self._bound(step, value) for step, value in zip(steps, observed, strict=True)])
 
     def _compile(self, bound: list[BoundStep]) -> None:
@@ -53,19 +53,19 @@ class Guards:
         depth, _, code, expected = self._bound_steps[index]
         if code != f"v{depth}" or not (old := re.fullmatch(r"'([\w.-]+)'", expected)):
             return None
-        *_, new = observations(self._steps[: index + 1], call, self._scope["G"])
+        *_, new = observations(self.steps[: index + 1], call, self._scope["G"])
         return (old[1], new) if type(new) is str and re.fullmatch(r"[\w.-]+", new) else None
 
     def renamed(self, old: str, new: str, call: dict[str, Any]) -> "Guards | None":
         """With another string in the place of one. None unless they hold, and lead to weights of the same kinds."""
         result, rename = copy.copy(self), methodcaller("replace", repr(old), repr(new))
-        result._steps = [step._replace(code=rename(step.code)) for step in self._steps]
+        result.steps = [step._replace(code=rename(step.code)) for step in self.steps]
         result._compile([x._replace(code=rename(x.code), expected=rename(x.expected)) for x in self._bound_steps])
         if result.check(call) is not None:
             return None
-        walks = (observations(each._steps, call, self._scope["G"]) for each in (self, result))
+        walks = (observations(each.steps, call, self._scope["G"]) for each in (self, result))
         try:
-            is_alike = all(step.kind != "once" or a == b for step, a, b in zip(self._steps, *walks, strict=True))
+            is_alike = all(step.kind != "once" or a == b for step, a, b in zip(self.steps, *walks, strict=True))
         except (LookupError, AttributeError):  # the old name's submodules are gone
             return None
         return result if is_alike else None
@@ -95,17 +95,14 @@ class Guards:
 
     def subject(self, index: int) -> str:
         """What a step checks, as the model's author would write it."""
-        names: dict[str, str] = {}
+        *_, code = spelled_out(self.steps[: index + 1])
+        return _in_plain_words(code)
 
-        def in_full(code: str) -> str:
-            return re.sub(r"\b(v|geometry_)\d+\b", lambda found: names.get(found[0], found[0]), code)
-
-        for depth, kind, code in self._steps[:index]:
-            if kind == "go":
-                names[f"v{depth}"] = in_full(code)
-            elif kind == "do":
-                names[code.partition(" = ")[0]] = in_full(code.partition(" = ")[2])
-        return _in_plain_words(in_full(self._steps[index].code))
+    def expectations(self) -> Iterator[tuple[str, Any]]:
+        """Each expression of the call's arguments that is held to a value, and that value."""
+        for step, code in zip(self._bound_steps, spelled_out(self.steps), strict=True):
+            if step.expected and "args']" in code:
+                yield code, value_of(step.expected, self._scope)
 
 
 def _in_plain_words(code: str) -> str:

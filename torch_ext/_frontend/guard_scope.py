@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from types import CodeType
 from typing import Any
 
@@ -32,6 +33,17 @@ def process_state() -> tuple[Any, ...]:
 def scope_of(local_names: dict[str, Any], global_names: dict[str, Any]) -> dict[str, Any]:
     ours = {"L": local_names, "G": global_names} | {x.__name__: x for x in (tensor_kind, strides_of, process_state)}
     return {**compat.symbolic_shapes.SYMPY_INTERP, **compat.guard_scope(), "inputs": set(), **ours}
+
+
+def is_importable(function: Any) -> bool:
+    """True if its module holds it under its name, bare or behind a cache."""
+    held = getattr(sys.modules.get(function.__module__), function.__name__, None)
+    return held is function or (hasattr(held, "cache_info") and getattr(held, "__wrapped__", None) is function)
+
+
+def imported(module: str, name: str) -> str:
+    """Code by which a guard reaches a global of any module."""
+    return f"G['__builtins__']['__import__']({module!r}, fromlist='*').{name}"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,7 +5,7 @@ The variable `v0` holds a root, such as `L['args']`, `v1` something that is reac
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
@@ -54,6 +54,7 @@ OF_THE_PROCESS = (
     *("DEFAULT_DEVICE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
     *("FX_ANNOTATION", "NO_TANGENT_MATCH", "FAKE_TENSOR_MATCH"),
 )
+_VARIABLE = re.compile(r"(?<![\w.'])(v|geometry_)\d+\b")
 
 
 def _is_fixed(size: Any) -> bool:
@@ -71,8 +72,8 @@ class _Place:
 
 
 class _Tree:
-    def __init__(self, output: Any, caches: list[str]) -> None:
-        self.output, self.caches, self.roots = output, caches, list[_Place]()
+    def __init__(self, output: Any, caches: Collection[str], weights: Collection[Any]) -> None:
+        self.output, self.caches, self.weights, self.roots = output, caches, weights, list[_Place]()
         self.scope = scope_of(output.local_scope, output.global_scope)
         self.places: dict[str, _Place] = {}
         self.values: dict[str, Any] = {}
@@ -115,7 +116,7 @@ class _Tree:
             type(options.get(name)) in (str, bytes, int, type(None)) for name in ("key", "attr")
         ):
             place.checks |= {(how, code.format("{}", **options)): None for how, code in CHECKS[kind]}
-            if isinstance(value, Tensor):  # a weight, whose fingerprint tells of later changes
+            if source in self.weights:  # its fingerprint tells of later changes
                 place.checks["once", "({}.shape, {}.stride(), {}.dtype, {}.device)"] = None
         else:
             raise NotCapturable(f"it depends on {guard.name} in a way that we cannot check ({kind})")
@@ -163,19 +164,31 @@ def _walk(place: _Place, depth: int) -> Iterator[Step]:
         yield from _walk(child, depth + 1)
 
 
-def steps_of(output: Any, guards: list[Any], size_conditions: list[str], caches: list[str]) -> list[Step]:
+def _without_layouts(conditions: list[str], caches: Collection[str]) -> list[str]:
+    """Neither a cache's outer strides matter, nor the tensor that it is a view of."""
+    on_outer_stride = re.compile(r"(?:\d+ <= )?(.*?)\.stride\(\)\[[01]\](?: ==|$)")
+    kept = [each for each in conditions if not ((found := on_outer_stride.match(each)) and found[1] in caches)]
+    of_a_base = re.compile("|".join(re.escape(f"{path}._base.") for path in caches) or "(?!)")
+    are_tied = any(re.search(r"\b[LG]\[", of_a_base.sub("", each)) for each in kept if of_a_base.search(each))
+    return kept if are_tied else [each for each in kept if not of_a_base.search(each)]
+
+
+def steps_of(
+    output: Any, caches: Collection[str] = (), weights: Collection[Any] = (), is_wanted: Callable[[str], bool] = bool
+) -> list[Step]:
     """`output` is Dynamo's record of the frame. The arguments come first, since a call differs most often in those.
 
-    The tensors at the paths `caches` may have any strides in their first two dimensions.
+    The tensors at the paths `caches` may have any strides in their first two dimensions. Those at the sources `weights`
+    have a guard on their type alone. `is_wanted` is asked about each guard's path, and each condition on sizes.
     """
-    tree = _Tree(output, caches)
-    on_outer_stride = re.compile(r"(?:\d+ <= )?(.*?)\.stride\(\)\[[01]\](?: ==|$)")
-    size_conditions = [x for x in size_conditions if not ((found := on_outer_stride.match(x)) and found[1] in caches)]
-    for guard in guards:
-        if guard.create_fn_name() not in OF_THE_PROCESS:
+    tree = _Tree(output, caches, weights)
+    size_conditions = _without_layouts(list(filter(is_wanted, compat.size_conditions(output))), caches)
+    for guard in list(output.guards):
+        if guard.create_fn_name() not in ("SHAPE_ENV", *OF_THE_PROCESS) and is_wanted(guard.name):
             tree.add(guard)
     for source in output.guard_on_key_order:
-        tree.place_of(source)[0].checks[KEY_ORDER] = None
+        if is_wanted(compat.path_of(source)):
+            tree.place_of(source)[0].checks[KEY_ORDER] = None
     conditions = [*tree.aliases, *tree.with_short_names(size_conditions), f"len(inputs) == {len(tree.inputs)}"]
     roots = sorted(tree.roots, key=lambda each: ("args" not in each.access, each.access))
     given = sum("args" in each.access for each in roots)
@@ -191,3 +204,23 @@ def _all_checks(place: _Place) -> Iterator[Any]:
     yield from place.checks
     for child in place.children:
         yield from _all_checks(child)
+
+
+def spelled_out(steps: list[Step]) -> Iterator[str]:
+    """The code of each step, with the whole path in the place of each variable."""
+    names: dict[str, str] = {}
+    for depth, kind, code in steps:
+        target, _, value = code.partition(" = ") if kind == "do" else (f"v{depth}", "", code)
+        yield (in_full := _VARIABLE.sub(lambda found: names.get(found[0], found[0]), value))
+        if kind in ("go", "do"):
+            names[target] = in_full
+
+
+def without(steps: list[Step], paths: set[str]) -> list[Step]:
+    """Those that read nothing at these paths."""
+    return [step for step, code in zip(steps, spelled_out(steps), strict=True) if not any(x in code for x in paths)]
+
+
+def joined(*walks: list[Step]) -> list[Step]:
+    """Each walk counts its own inputs."""
+    return [step for walk in walks for step in (Step(0, "do", "inputs = set()"), *walk)]

@@ -1,6 +1,7 @@
 """The captures of one module that is optimized in place."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import pickle
@@ -13,12 +14,13 @@ from torch_ext._frontend.descriptions import Indescribable
 from torch_ext._frontend.dynamo_capture import Capture, capture
 from torch_ext._frontend.guard_code import Guards, observations
 from torch_ext._frontend.overhead import without_collections
-from torch_ext._fx.errors import NotCapturable, TooMuchArithmetic
+from torch_ext._fx.errors import NotCapturable, TooMuchArithmetic, first_line
 from torch_ext._library import native
 from torch_ext._runtime import disk_cache, report, stored_capture
 from torch_ext._runtime.compile_statistics import CompileStatistics, GraphRecord
 from torch_ext._runtime.compiled import CompiledGraph, OtherKindOfWeight
 from torch_ext._runtime.gradient import with_gradient
+from torch_ext._runtime.inert_arguments import reference_for, widened
 from torch_ext._runtime.renaming import renamed
 
 MISSED = object()
@@ -34,10 +36,16 @@ class _Ready:
     """A capture, bound to this process's objects."""
 
     def __init__(self, found: Capture, guards: Guards, name: str, statistics: CompileStatistics, origin: str) -> None:
-        self.found, self.guards = dataclasses.replace(found, steps=[], codes=set()), guards
+        self.found, self.guards = dataclasses.replace(found, steps=[]), guards
         self.graph = CompiledGraph(found.traced, statistics.precision_now, name)
         function = found.function(_runner(self.graph, found, name, statistics, origin))
         self.function = partial(_appending, function) if self.graph.updates_caches else function
+
+    def under(self, found: Capture, guards: Guards) -> "_Ready":
+        """The same graph, for other calls."""
+        result = copy.copy(self)
+        result.found, result.guards = dataclasses.replace(found, steps=[]), guards
+        return result
 
 
 def _appending(function: Any, *call: Any) -> Any:
@@ -108,30 +116,45 @@ class Captures:
                 return True
         return False
 
-    def add(self, call: dict[str, Any]) -> None:
-        """One that fits this call, from the disk cache or from Dynamo. Call it in our turn."""
+    def add(self, call: dict[str, Any], in_pytorch: Any) -> None:
+        """One that fits this call, from the disk cache, from an earlier one or from Dynamo. Call it in our turn."""
         cause, key = self.why_none_fits(call), stored_capture.key_of(call["module"])
         with without_collections():
-            origin = "Loaded from the disk cache"
+            origin, remark = "Loaded from the disk cache", ""
             if (found := _load(key, call)) is None:
-                origin, found = "Captured", self._capture(key, call)
+                if self._add_widened(key, call, in_pytorch):
+                    return
+                origin, found = "Captured", self._capture(call)
+                remark = _store(key, *found)
             guards = Guards(found[0].steps, found[1], found[0].global_names)
         if (failure := guards.check(call)) is not None:
             raise NotCapturable(f"{guards.subject(failure)} changes each time that it is read")
         origin += f", because earlier graphs failed their guard on {cause}." if cause else " at the first call."
-        self._ready = [_Ready(found[0], guards, self._name, self._statistics, origin), *self._ready]
+        self._ready = [_Ready(found[0], guards, self._name, self._statistics, origin + remark), *self._ready]
 
-    def _capture(self, key: str, call: dict[str, Any]) -> tuple[Capture, list[Any]]:
+    def _add_widened(self, key: str, call: dict[str, Any], in_pytorch: Any) -> bool:
+        """False unless the call differs from an earlier one only in arguments that change no operator."""
+        harmless = [each for each in self._ready if each.found.literals is not None]
+        near = [(reference, each) for each in harmless if (reference := reference_for(each.guards, call))]
+        if not near:
+            return False
+        reference, ready = min(near, key=lambda pair: (len(pair[0].differences), len(pair[1].guards.steps)))
+        if (found := widened(ready.found, ready.guards.steps, reference, call, in_pytorch)) is None:
+            return False
+        observed = list(observations(found.steps, call, found.global_names))
+        if (guards := Guards(found.steps, observed, found.global_names)).check(call) is not None:
+            return False
+        self._ready = [ready.under(found, guards), *self._ready]
+        _store(key, found, observed)
+        return True
+
+    def _capture(self, call: dict[str, Any]) -> tuple[Capture, list[Any]]:
         try:
             found = capture(call, self._entry_name, self._frees_sizes)
         except TooMuchArithmetic:
             self._frees_sizes = False
             found = capture(call, self._entry_name, self._frees_sizes)
-        observed = list(observations(found.steps, call, found.global_names))
-        if found.is_portable and disk_cache.is_on():
-            with contextlib.suppress(Indescribable, pickle.PicklingError, AttributeError, TypeError):
-                disk_cache.write(key, *stored_capture.stored(found, observed))
-        return found, observed
+        return found, list(observations(found.steps, call, found.global_names))
 
     def drop_latest(self) -> None:
         self._ready = self._ready[1:]
@@ -140,6 +163,16 @@ class Captures:
         """Frees the folded and packed weights. Other threads may still be running a graph."""
         for each in self._ready:
             each.graph.release()
+
+
+def _store(key: str, found: Capture, observed: list[Any]) -> str:
+    """For the report: why the capture cannot be stored, if it cannot."""
+    try:
+        if disk_cache.is_on():
+            disk_cache.write(key, *stored_capture.stored(found, observed))
+    except (Indescribable, pickle.PicklingError, AttributeError, TypeError) as error:
+        return f" It is not in the disk cache, since another process could not check this: {first_line(error)}."
+    return ""
 
 
 def _load(key: str, call: dict[str, Any]) -> tuple[Capture, list[Any]] | None:

@@ -200,7 +200,7 @@ class Accelerator:
         cause, hooked = "", hooks.below(module)
         try:
             with showing_progress(self.name or type(module).__name__):
-                self.captures.add(call)
+                self.captures.add(call, _call_in_pytorch)
         except (compat.TorchDynamoException, NotCapturable) as error:
             cause = f"{hooked[0][0]!r} has hooks, and {_cause_of(error)}" if hooked else _cause_of(error)
         self._attempts[bool(hooked)] += 1

@@ -15,7 +15,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from torch_ext import _torch_compat as compat
 from torch_ext._frontend.descriptions import Describer, Indescribable, digest, function_in
 from torch_ext._frontend.dynamo_capture import Capture
 from torch_ext._frontend.guard_code import observations
+from torch_ext._frontend.guard_scope import imported, is_importable
 from torch_ext._frontend.guard_steps import Step
 from torch_ext._fx.facts import facts
 
@@ -84,14 +85,17 @@ class _Pickler(pickle.Pickler):
     """Classes and functions go by name. Any other object is refused, since its copy would be another object."""
 
     def persistent_id(self, value: Any) -> Any:
-        name = value.get("__name__") if type(value) is dict else None
-        return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is value else None
+        """The globals of a module, which may have renamed itself, as `_collections_abc` does."""
+        names = (value.get("__name__"), getattr(value.get("__spec__"), "name", None)) if type(value) is dict else ()
+        return next((x for x in names if type(x) is str and getattr(sys.modules.get(x), "__dict__", 0) is value), None)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, compat.OpOverload | compat.OpOverloadPacket):
             return _operator, (str(value),)
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)
+        if isinstance(value, FunctionType) and value.__closure__ and is_importable(value):  # such as F.max_pool2d
+            return getattr, (sys.modules[value.__module__], value.__name__)
         if isinstance(value, CodeType):
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, fx.Graph):
@@ -135,7 +139,7 @@ def _steps_to(codes: set[CodeType], describe: Describer) -> Iterator[tuple[Step,
         for name, value in _names_in(module).copy().items() if module else ():
             is_candidate = isinstance(value, type) or function_in(value)
             if is_candidate and getattr(value, "__module__", None) == module and _covers(value, code):
-                yield Step(0, "once", f"G['__builtins__']['__import__']({module!r}, fromlist='*').{name}"), value
+                yield Step(0, "once", imported(module, name)), value
                 break
         if code not in describe.codes:
             raise Indescribable(code.co_name)
@@ -148,9 +152,11 @@ def _covers(value: Any, code: CodeType) -> bool:
 
 def stored(capture: Capture, observed: list[Any]) -> tuple[str, bytes]:
     """What tells the capture from others of its module, and its bytes."""
+    if capture.unguarded:
+        raise Indescribable(capture.unguarded)
     describe, steps = Describer(), list(capture.steps)
     descriptions = [_description(describe, step, value) for step, value in zip(steps, observed, strict=True)]
-    for step, value in _steps_to(capture.codes, describe):
+    for step, value in (*capture.constant_calls, *_steps_to(capture.codes, describe)):
         steps.append(step)
         descriptions.append(describe(value))
     names = {name: value for name, value in capture.global_names.items() if name != "__builtins__"}

@@ -99,6 +99,11 @@ def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 
 
+def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:
+    """An assignment to any attribute of a node also files it anew in its graph's index, which is slow."""
+    node._update_args_kwargs(args, kwargs)  # type: ignore[attr-defined]
+
+
 def storage_address(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

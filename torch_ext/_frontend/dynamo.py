@@ -274,7 +274,7 @@ def _without_metadata(graph: fx.Graph) -> fx.Graph:
     result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = result.create_node(node.op, node.target, args, kwargs, node.name)
+        copies[node] = nodes.create(result, node.op, node.target, args, kwargs, node.name)
     return result
 
 

@@ -29,6 +29,7 @@ DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "allow_rnn": True,
     "capture_scalar_outputs": True,
+    "fake_tensor_cache_enabled": False,  # `repeats` does its work, and an entry is slow to make
     "invalidate_compile_context_weakrefs": True,  # they would stop `swap_tensors`
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,

@@ -78,7 +78,7 @@ def plain_graph(
         elif node.op == "call_function" and not isinstance(node.target, compat.HigherOrderOperator):
             target = RESTORED.get(node.target, node.target)
             args, kwargs = nodes.named_arguments(target, *fx.map_arg((node.args, node.kwargs), made.__getitem__))
-            made[node] = graph.call_function(target, args, {name: _as_lists(each) for name, each in kwargs.items()})
+            made[node] = nodes.create(graph, node.op, target, args, {key: _as_lists(x) for key, x in kwargs.items()})
             _note_work(made[node], node)
         else:
             raise NotCapturable("forward changes the grad mode, or uses control-flow operators")

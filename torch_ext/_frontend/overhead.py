@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from torch import fx
+
 from torch_ext import _torch_compat as compat
 from torch_ext._frontend.process import replaced_here
 
@@ -41,6 +43,16 @@ def _without_source_lines(stack: traceback.StackSummary, **_: Any) -> list[str]:
     return [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n' for frame in stack]
 
 
+def _unless_it_is_traced(recompile: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo wraps its graph in a module just to hand it to one pass."""
+
+    def run(module: fx.GraphModule) -> Any:
+        is_traced = (frame := compat.traced_frame()) is not None and module.graph is frame.output.graph
+        return None if is_traced and not isinstance(module, compat.LazyGraphModule) else recompile(module)
+
+    return run
+
+
 @contextlib.contextmanager
 def without_diagnostics() -> Iterator[None]:
     """Dynamo formats a stack for each node, and prepares logs and source code that nobody reads. Use it in our turn."""
@@ -48,6 +60,7 @@ def without_diagnostics() -> Iterator[None]:
         stack.enter_context(replaced_here(traceback.StackSummary, "format", _without_source_lines))
         stack.enter_context(replaced_here(compat.TranslatorBase, "get_line_of_code_header", lambda *a, **k: ""))
         stack.enter_context(replaced_here(compat.lazy_graphs, compat.GRAPH_CLASS, lambda: compat.LazyGraphModule))
+        stack.enter_context(replaced_here(fx.GraphModule, "recompile", _unless_it_is_traced(fx.GraphModule.recompile)))
         for module in (compat.logging, compat.meta_utils, compat.symbolic_shapes):
             stack.enter_context(replaced_here(module, "trace_structured", lambda *a, **k: None))
         # Each instruction reads this setting, and a plain attribute is found a hundred times as fast.

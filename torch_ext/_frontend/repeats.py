@@ -185,8 +185,9 @@ def _replay(record: _Record, tensors: list[Tensor], inputs: list[fx.Node], trace
     copies = dict(zip(record.steps.inputs, inputs, strict=True))
     modules = fx.traceback.get_current_meta().get("nn_module_stack", {})
     for node in record.steps.made:
-        copies[node] = tracer.graph.node_copy(node, lambda source: copies.get(source, source))
-        copies[node].meta["nn_module_stack"] = modules
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: copies.get(source, source))
+        copies[node] = nodes.create(tracer.graph, node.op, node.target, args, kwargs, node.name)
+        copies[node].meta.update(node.meta, nn_module_stack=modules)
     values = record.values(tensors)
     for value, node in zip(values, record.steps.outputs, strict=True):
         proxy_tensor.set_proxy_slot(value, tracer, compat.ProxyTensor(fx.Proxy(copies[node], tracer), None))

@@ -71,9 +71,15 @@ def facts(node: fx.Node) -> Facts:
     return node.meta.get("facts") or node.meta.setdefault("facts", Facts())
 
 
+def fields_of(node: fx.Node) -> dict[str, Any]:
+    """Those of its facts that are set. `Facts` takes them as keywords."""
+    return {name: value for name, value in vars(facts(node)).items() if value is not getattr(Facts, name)}
+
+
 def describe(node: fx.Node, like: fx.Node, **changes: Any) -> fx.Node:
     """Gives a node the facts of another, or its own, with these changes."""
     known = object.__new__(Facts)  # `dataclasses.replace` took a seventh of the passes' time
     vars(known).update(vars(facts(like)), **changes)
-    node.meta = {"facts": known}
+    node.meta.clear()
+    node.meta["facts"] = known
     return node

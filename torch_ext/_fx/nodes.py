@@ -1,5 +1,6 @@
 """Small tools for a graph. Every operator's arguments are held by name, in `node.kwargs`."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -113,11 +114,16 @@ def among(value: Any) -> list[fx.Node]:
     return found
 
 
+@functools.cache
+def _written_by(target: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in compat.schema_of(target).arguments if each.is_write)
+
+
 def written(node: fx.Node) -> list[fx.Node]:
     """The arguments that the node writes to."""
     if compat.schema_of(node.target) is None:
         return []
-    names = [each.name for each in compat.schema_of(node.target).arguments if each.is_write]
+    names = [*_written_by(node.target)]
     if "running_mean" in node.kwargs and (node.kwargs.get("training") or node.kwargs.get("use_input_stats")):
         names += ["running_mean", "running_var"]  # the schemas of the norms do not say so
     return among([node.kwargs[name] for name in names])
@@ -127,9 +133,14 @@ def named_arguments(target: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...
     """For an operator, all arguments by name and in the schema's order, defaults included."""
     if compat.schema_of(target) is None:
         return args, kwargs
-    schema = compat.schema_of(target).arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    return (), {argument.name: given.get(argument.name, _default(argument)) for argument in schema}
+    defaults = _defaults_of(target)
+    given = dict(zip(defaults, args, strict=False)) | kwargs
+    return (), {name: given.get(name, default) for name, default in defaults.items()}
+
+
+@functools.cache
+def _defaults_of(target: Any) -> dict[str, Any]:
+    return {argument.name: _default(argument) for argument in compat.schema_of(target).arguments}
 
 
 def _default(argument: Any) -> Any:
@@ -233,10 +244,17 @@ def first_input(node: fx.Node) -> Any:
     return next(iter(first), None) if is_ours(node) and isinstance(first, list) else first
 
 
+def create(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None = None) -> fx.Node:
+    """Given the arguments, FX would search them for symbolic sizes, which takes as long as all the rest."""
+    node = graph.create_node(op, target, name=name)
+    compat.set_arguments(node, args, kwargs)
+    return node
+
+
 def add(like: fx.Node, target: Any, /, *args: Any, sizes: Any = None, **kwargs: Any) -> fx.Node:
     """A new node before `like`, with its description."""
     with like.graph.inserting_before(like):
-        node = like.graph.call_function(target, *named_arguments(target, args, kwargs))
+        node = create(like.graph, "call_function", target, *named_arguments(target, args, kwargs))
     return describe(node, like, shape=shape(like) if sizes is None else tuple(sizes))
 
 
@@ -282,15 +300,16 @@ def is_number(node: fx.Node) -> bool:
 
 
 def copy_into(graph: fx.Graph, node: fx.Node, counterpart: Callable[[fx.Node], Any]) -> fx.Node:
-    return describe(graph.node_copy(node, counterpart), node)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), counterpart)
+    return describe(create(graph, node.op, node.target, args, kwargs, node.name), node)
 
 
 def update(node: fx.Node, /, **changes: Any) -> None:
-    node.kwargs = {**node.kwargs, **changes}
+    compat.set_arguments(node, node.args, {**node.kwargs, **changes})
 
 
 def substitute(user: fx.Node, replacements: Mapping[fx.Node, Any]) -> None:
-    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node))
+    compat.set_arguments(user, *fx.map_arg((user.args, user.kwargs), lambda node: replacements.get(node, node)))
 
 
 def replace(node: fx.Node, value: Any) -> None:
@@ -333,7 +352,7 @@ def map_constants(node: fx.Node, function: Callable[[str, Tensor], Any]) -> None
     def mapped(name: str, value: Any) -> Any:
         return fx.node.map_aggregate(value, lambda leaf: function(name, leaf) if isinstance(leaf, Tensor) else leaf)
 
-    node.args, node.kwargs = mapped("constant", node.args), {name: mapped(name, x) for name, x in node.kwargs.items()}
+    compat.set_arguments(node, mapped("constant", node.args), {key: mapped(key, x) for key, x in node.kwargs.items()})
 
 
 def leaves(value: Any) -> list[Any]:

@@ -27,7 +27,8 @@ from torch_ext._frontend.dynamo_capture import Capture
 from torch_ext._frontend.guard_code import observations
 from torch_ext._frontend.guard_scope import imported, is_importable
 from torch_ext._frontend.guard_steps import Step
-from torch_ext._fx.facts import facts
+from torch_ext._fx import nodes
+from torch_ext._fx.facts import Facts, fields_of
 
 _LIBRARY = Path(sysconfig.get_path("stdlib"))
 _VERSIONED = ("torch", "torch_ext")  # the packages whose releases are part of every key
@@ -38,6 +39,14 @@ class _Reference:
     node: int
 
 
+@dataclass(frozen=True)
+class _GlobalsOf:
+    module: str
+
+    def __reduce__(self) -> Any:
+        return _names_in, (self.module,)
+
+
 def key_of(module: nn.Module) -> str:
     """It only keeps the search short. The guards decide."""
     return f"{type(module).__qualname__} {[(name, each.shape, each.dtype) for name, each in module.named_parameters()]}"
@@ -46,7 +55,7 @@ def key_of(module: nn.Module) -> str:
 def _rows(graph: fx.Graph) -> list[Any]:
     index: Any = {node: _Reference(place) for place, node in enumerate(graph.nodes)}
     return [
-        (node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), index.__getitem__), facts(node))
+        (node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), index.__getitem__), fields_of(node))
         for node in graph.nodes
     ]
 
@@ -64,8 +73,8 @@ def _graph(rows: list[Any]) -> fx.Graph:
         return type(value)(map(resolved, value)) if isinstance(value, list | tuple) else value
 
     for op, target, name, args, kwargs, known in rows:
-        made.append(graph.create_node(op, target, resolved(args), resolved(kwargs), name))
-        made[-1].meta["facts"] = known
+        made.append(nodes.create(graph, op, target, resolved(args), resolved(kwargs), name))
+        made[-1].meta["facts"] = Facts(**known)
     return graph
 
 
@@ -84,11 +93,6 @@ def _code(data: bytes, constants: tuple[Any, ...]) -> CodeType:
 class _Pickler(pickle.Pickler):
     """Classes and functions go by name. Any other object is refused, since its copy would be another object."""
 
-    def persistent_id(self, value: Any) -> Any:
-        """The globals of a module, which may have renamed itself, as `_collections_abc` does."""
-        names = (value.get("__name__"), getattr(value.get("__spec__"), "name", None)) if type(value) is dict else ()
-        return next((x for x in names if type(x) is str and getattr(sys.modules.get(x), "__dict__", 0) is value), None)
-
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, compat.OpOverload | compat.OpOverloadPacket):
             return _operator, (str(value),)
@@ -106,18 +110,16 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, module: str) -> Any:
-        return _names_in(module)
-
-
 def _dumps(value: Any) -> bytes:
     _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
-def _loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def _by_reference(value: Any) -> Any:
+    """For the globals of a module, which may have renamed itself, as `_collections_abc` does."""
+    names = (value.get("__name__"), getattr(value.get("__spec__"), "name", None)) if type(value) is dict else ()
+    owners = (x for x in names if type(x) is str and getattr(sys.modules.get(x), "__dict__", None) is value)
+    return next(map(_GlobalsOf, owners), value)
 
 
 def _description(describe: Describer, step: Step, value: Any) -> Any:
@@ -159,7 +161,7 @@ def stored(capture: Capture, observed: list[Any]) -> tuple[str, bytes]:
     for step, value in (*capture.constant_calls, *_steps_to(capture.codes, describe)):
         steps.append(step)
         descriptions.append(describe(value))
-    names = {name: value for name, value in capture.global_names.items() if name != "__builtins__"}
+    names = {name: _by_reference(value) for name, value in capture.global_names.items() if name != "__builtins__"}
     if any(type(value) in (list, set) or isinstance(value, torch.Tensor) for value in names.values()):
         raise Indescribable("a global")
     rest = _dumps((capture.bytecode, capture.traced, capture.literals))
@@ -170,9 +172,9 @@ def loaded(data: bytes, local_names: dict[str, Any]) -> tuple[Capture, list[Any]
     """The capture and what its steps observe, if it fits this call."""
     rows, descriptions, names, rest = pickle.loads(data)
     steps, describe, observed = list(map(Step._make, rows)), Describer(), []
-    global_names = {**_loads(names), "__builtins__": vars(builtins)}
+    global_names = {**pickle.loads(names), "__builtins__": vars(builtins)}
     for step, expected, value in zip(steps, descriptions, observations(steps, local_names, global_names), strict=True):
         if _description(describe, step, value) != expected:
             return None
         observed.append(value)
-    return Capture(steps, global_names, *_loads(rest)), observed
+    return Capture(steps, global_names, *pickle.loads(rest)), observed

@@ -130,7 +130,7 @@ class RandomProgram:
             "pass", ops.fused_elementwise([x], None, None, None, None, output_range=own), inputs=at, output_range=own
         )
         if self.rng.random() < 0.5:
-            width, ranges = self.rng.choice([16, 40, 70]), [own, pair(0.04, 7), pair(0.03, 131)]
+            width, ranges = self.rng.choice([16, 40, 70]), [own, pair(0.04, 7), pair(0.03, self.rng.choice([0, 131]))]
             wide = self.int8_conv(q, ranges[0], width, 1, ranges[1])
             mixed = self.int8_conv(wide, ranges[1], width, self.rng.choice([3, 5]), ranges[2], width)
             q = self.int8_conv(mixed, ranges[2], 16, 1, own)

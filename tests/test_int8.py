@@ -10,7 +10,7 @@ from torch_ext._library import native
 ZERO = torch.tensor(0)
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "planar", "winograd_2x2", "winograd_4x4"])
+@pytest.mark.parametrize("algorithm", ["direct", "unwidened direct", "planar", "winograd_2x2", "winograd_4x4"])
 @pytest.mark.parametrize(("weight", "weight_zero"), [(-128, 0), (127, 0), (-128, 127)])
 def test_extreme_values_do_not_saturate(target, algorithm, weight, weight_zero):
     native.force_algorithm(algorithm)
@@ -81,6 +81,35 @@ def test_taps_that_meet_only_padding_are_left_out(target, output_range):
     assert native.latest_algorithm() == "regions"
     padded = torch.nn.functional.pad(x, [12] * 4, value=77)
     assert_same(actual, ops.quantized_conv2d(padded, *terms, [0] * 4, [12, 12], 1, output_range))
+
+
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_unwidened_products_are_exact_for_every_pair_of_bytes(target, weight):
+    native.force_algorithm("unwidened direct")
+    pairs = torch.cartesian_prod(*[torch.arange(256)] * 2).to(torch.uint8)
+    x = torch.cat([pairs, pairs.roll(12345, 0)], 1).view(1, 256, 256, 4).permute(0, 3, 1, 2)
+    w = torch.cat([torch.full((1, 4, 1, 1), weight, dtype=torch.int8), random_bytes((18, 4, 1, 1), torch.int8)])
+    assert_same(ops.conv_int8(x, w, ZERO), reference_conv_int8(x, w, ZERO, ZERO, 1, [0]))
+    assert (native.latest_algorithm() == "unwidened direct") == (target == "avx2")
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.3])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(5, 3, 1), (260, 1, 2), (1100, 1, 1), (132, 3, 2)])
+def test_unwidened_products_are_exact_wherever_the_large_inputs_lie(target, share, channels, taps, stride):
+    native.force_algorithm("unwidened direct")
+    x, w = random_bytes((2, channels, 9, 11), torch.uint8), random_bytes((37, channels, taps, taps), torch.int8)
+    x = channels_last(torch.where(torch.rand(x.shape) < share, 255, x // 2))
+    expected = reference_conv_int8(x, w, ZERO, ZERO, stride, [taps // 2])
+    assert_same(ops.conv_int8(x, w, ZERO, None, stride, taps // 2), expected)
+
+
+@pytest.mark.parametrize(("zero_point", "is_unwidened"), [(0, True), (128, False)])
+def test_a_quantized_layer_without_vnni_widens_only_inputs_that_are_mostly_large(target, zero_point, is_unwidened):
+    x, w = channels_last(random_bytes((1, 256, 9, 9), torch.uint8)), random_bytes((128, 256, 1, 1), torch.int8)
+    ops.quantized_conv2d(
+        x, torch.tensor([0.1, zero_point]), w, torch.ones(128), torch.zeros(128), [1], [0], [1], 1, None
+    )
+    assert (native.latest_algorithm() == "unwidened direct") == (is_unwidened and target == "avx2")
 
 
 def test_sums_that_could_overflow_are_refused():

@@ -23,6 +23,8 @@ def test_no_algorithm_hides_behind_the_plan(target, algorithm, case):
     native.force_algorithm(algorithm)
     rng = random.Random(f"{target} {algorithm} {case.__name__}")
     exists = is_float or algorithm in ("direct", "depthwise", "planar", "winograd_2x2", "winograd_4x4")  # in integers
+    if algorithm == "unwidened direct":
+        exists = target == "avx2" and not is_float
     used = 0
     for _ in range(400 if exists else 5):
         case(rng, unit_stride=is_winograd and rng.random() < 0.5)

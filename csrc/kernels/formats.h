@@ -152,4 +152,7 @@ using Float64 = FloatFormat<double>;
 using Int16Pairs = IntegerFormat<int16_t, int16_t>;  // widened, so that no product saturates
 using ByteQuads = IntegerFormat<uint8_t, int8_t>;    // VNNI
 
+// Bytes without VNNI. kernels/saturation.h makes their products exact.
+struct SaturatingQuads : ByteQuads {};
+
 }  // namespace torch_ext

@@ -59,7 +59,14 @@ inline void accumulate_run(Tile<Products<F>, Rows, Cols>& tile, const GemmJob<F>
     unroll<Cols>([&](int col) { panel_row[col] = load_for_units<F>(from + col * kVectorWeights); });
     unroll<Rows>([&](int row) {
       const V x = load_unit<V>(rows[row] + at);
-      unroll<Cols>([&](int col) { tile.at[row][col] = accumulate_unit<F>(tile.at[row][col], x, panel_row[col]); });
+      if constexpr (F::kUnit == 2 && Cols == 2 && kQuadDot == QuadDot::saturating) {
+        V first = tile.at[row][0], second = tile.at[row][1];  // references into the tile would keep it in memory
+        add_pair_to_both(first, second, x, panel_row[0], panel_row[1]);
+        tile.at[row][0] = first;
+        tile.at[row][1] = second;
+      } else {
+        unroll<Cols>([&](int col) { tile.at[row][col] = accumulate_unit<F>(tile.at[row][col], x, panel_row[col]); });
+      }
     });
   };
 

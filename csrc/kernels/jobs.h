@@ -52,6 +52,11 @@ struct GemmJob {
   const typename F::Sum* row_terms = nullptr;
 };
 
+// Four inputs of a product of SaturatingQuads that may saturate. `unit` counts through all runs of the row.
+struct LargeQuad {
+  int32_t row, unit, bytes;
+};
+
 // The largest tile of kernels/window_dots.h.
 inline constexpr int kDotsRows = 8, kDotsColumns = 4;
 

@@ -19,6 +19,7 @@
 #include "kernels/resize.h"
 #include "kernels/rotated.h"
 #include "kernels/rounding.h"
+#include "kernels/saturation.h"
 #include "kernels/softmax.h"
 #include "kernels/sparse_gemm.h"
 #include "kernels/square_depthwise.h"
@@ -95,16 +96,23 @@ constexpr CommonKernels common_kernels() {
       transpose_matrix<Double>};
 }
 
-template <class Packed = ByteQuads, class Scaled = Rounded, class Widened = Int16Pairs>
+template <class Packed = ByteQuads, class Scaled = Rounded, class Widened = Int16Pairs,
+          class Saturating = SaturatingQuads>
 constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
+                         {},
                          {},
                          gemm<Rounded>,
                          {},
                          int8_matvec,
                          kQuadDot == QuadDot::signed_bytes};
-  if constexpr (kQuadDot != QuadDot::none) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
-  if constexpr (kQuadDot != QuadDot::none && kLanes<float> == 16)
+  if constexpr (kQuadDot == QuadDot::saturating) {
+    kernels.saturating = {{kLanes<int32_t>, kPanelVectors, gemm<Saturating>},
+                          find_large_quads<Saturating>,
+                          start_with_losses<Saturating>};
+  }
+  if constexpr (is_exact(kQuadDot)) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
+  if constexpr (is_exact(kQuadDot) && kLanes<float> == 16)
     kernels.paired = {gemm<Scaled, PairedProducts>, gemm<Widened, PairedProducts>, paired_row_terms};
   return kernels;
 }

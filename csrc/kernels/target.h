@@ -124,9 +124,17 @@ struct PairedIntegerKernels {
   void (*row_terms)(const GemmJob<Int16Pairs>&, int32_t* terms) = nullptr;
 };
 
+// Null unless the dot product of bytes saturates.
+struct SaturatingKernels {
+  ProductKernels<SaturatingQuads> product;  // it has only `gemm`
+  int64_t (*find_large_quads)(const GemmJob<SaturatingQuads>&, LargeQuad* found) = nullptr;
+  void (*start_with_losses)(const GemmJob<SaturatingQuads>&, const LargeQuad* quads, int64_t count) = nullptr;
+};
+
 struct IntegerKernels {
   ProductKernels<Int16Pairs> pairs;
-  ProductKernels<ByteQuads> quads;  // empty without a dot product of bytes
+  ProductKernels<ByteQuads> quads;  // empty without an exact dot product of bytes
+  SaturatingKernels saturating;
   void (*rounded_gemm)(const GemmJob<Rounded>&) = nullptr;
   PairedIntegerKernels paired;
   void (*int8_matvec)(const Int8MatvecJob&) = nullptr;

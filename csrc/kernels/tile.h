@@ -51,7 +51,9 @@ inline Products<F> accumulate(Products<F> sum, Products<F> operands, Products<F>
 // The same, for operands from load_unit and weights from load_for_units.
 template <class F>
 inline Products<F> accumulate_unit(Products<F> sum, Products<F> unit, Products<F> weights) {
-  if constexpr (F::kUnit == 4) {
+  if constexpr (std::is_same_v<F, SaturatingQuads>) {
+    return dot_saturating(sum, unit, weights);
+  } else if constexpr (F::kUnit == 4) {
     return add_quad(sum, unit, weights);
   } else if constexpr (F::kUnit == 2) {
     return add_pair(sum, unit, weights);

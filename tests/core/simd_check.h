@@ -85,12 +85,24 @@ T part(int32_t word, int index) {
   return static_cast<T>(word >> (8 * sizeof(T) * index));
 }
 
+template <class V>
+void check_saturating_quads(V sum, V a, V b) {
+  if constexpr (kQuadDot == QuadDot::saturating) {
+    const V loss = saturation_loss(a, b), exact = dot_quads(sum, a, b), made = dot_saturating(sum, a, b);
+    for (int i = 0; i < kLanesOf<V>; ++i) {
+      expect(made[i] + loss[i] == exact[i], "dot_saturating or saturation_loss");
+      expect(loss[i] == 0 || (may_saturate(a) >> i & 1) != 0, "may_saturate");
+    }
+  }
+}
+
 inline void check_integers() {
   const Ints sum = random_vector<Ints>();
   const Ints a = random_vector<Ints>();
   const Ints b = random_vector<Ints>();
   const Ints indices = random_vector<Ints>() & (kLanes<int32_t> - 1);
   const auto bytes = random_vector<LaneBytes>();
+  check_saturating_quads(sum, a, b);
   for (int i = 0; i < kLanes<int32_t>; ++i) {
     int32_t pairs = sum[i];
     int32_t quads = sum[i];
@@ -102,7 +114,7 @@ inline void check_integers() {
     const int32_t word = a[i];
     const Ints unit = load_unit<Ints>(&word);
     expect(add_pair(sum, unit, pairs_for_broadcast(b))[i] == pairs, "add_pair");
-    expect(add_quad(sum, unit, b)[i] == quads || kQuadDot == QuadDot::none, "add_quad");
+    expect(add_quad(sum, unit, b)[i] == quads || !is_exact(kQuadDot), "add_quad");
     expect(low_halves(a, b)[i] == part<int16_t>(a[i], 0) &&
                low_halves(b, a)[i + kLanes<int32_t>] == part<int16_t>(a[i], 0),
            "low_halves");

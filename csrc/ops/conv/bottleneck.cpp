@@ -3,7 +3,7 @@
 // exist only as a few rows in each core's cache.
 #include "ops/conv/algorithms.h"
 #include "ops/conv/depthwise.h"
-#include "ops/conv/direct.h"
+#include "ops/conv/fused_direct.h"
 
 namespace torch_ext {
 namespace {
@@ -21,18 +21,6 @@ constexpr double kWeightsShare = 0.5;       // of L2, for the weights that every
 // Threads that share an image's rows both make those at the cut, so a small image is cut by channels.
 bool is_cut_by_channels(const Extents& image) { return image[kBatch] == 1 && volume(image) <= kStepPixels; }
 
-// A direct layer whose input or output is scratch.
-template <class F>
-struct Part {
-  explicit Part(const Targeted<F>& given)
-      : context(given.context), problem(given.problem), direct(context, problem), weights(direct.weights(false)) {}
-
-  const Context context;
-  const ConvProblem<F> problem;
-  const Direct<F> direct;
-  const typename Direct<F>::Weights weights;
-};
-
 template <class F>
 class Bottleneck final : public Layer {
  public:
@@ -46,8 +34,8 @@ class Bottleneck final : public Layer {
       on_scratch.problem.input.layout = rows_of_scratch(project->problem.shape.axes[kWidth].input, {0, channels()});
       project_.emplace(on_scratch);
     }
-    const double work = expand_.direct.work() + depthwise_.work() + (project_ ? project_->direct.work() : 0);
-    const Extents between = expand_.problem.shape.outputs();
+    const double work = expand_.work() + depthwise_.work() + (project_ ? project_->work() : 0);
+    const Extents between = expand_.problem().shape.outputs();
     const int64_t height = second_.problem.shape.axes[kHeight].output;
     threads = second_.context.threads.worth(work).count;
     blocks_ = Blocks({.extents = {between[kBatch], 1, height, 1},
@@ -57,14 +45,14 @@ class Bottleneck final : public Layer {
                      threads);
     tasks = blocks_.tasks();
     algorithm = project_ ? "bottleneck" : "pair";
-    int16 = expand.problem.int16 || (project_ && project_->problem.int16);
+    int16 = expand.problem.int16 || (project_ && project_->problem().int16);
   }
 
   // A task's box is rows of one image.
   void run(int64_t task, const Buffers& buffers) const override {
     Box box = blocks_.box(task);
     Range slice = blocks_.slice(task);
-    if (project_ || slice.end == separable_panels()) slice.end = expand_.direct.panels().count();
+    if (project_ || slice.end == separable_panels()) slice.end = expand_.panels().count();
     const Window& down = second_.problem.shape.axes[kHeight];
     const Window& across = second_.problem.shape.axes[kWidth];
     const int64_t reach = (down.taps - 1) * down.dilation;
@@ -77,18 +65,17 @@ class Bottleneck final : public Layer {
     // The ring holds whole steps, so that none wraps around, and the rows before a step that windows still need.
     const int64_t step = bounded(kStepPixels * (F::kInteger ? 2 : 1) / across.input, 1, larger(1, rows.size()));
     const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
-    const Range channels = expand_.direct.panels().outputs(slice);
+    const Range channels = expand_.panels().outputs(slice);
     const Layout layout = rows_of_scratch(across.input, channels);
     const Scratch<typename F::Input> ring(capacity * layout.strides[kHeight]);
     const auto slot = [&](int64_t row) { return (row - rows.begin) % capacity * layout.strides[kHeight]; };
-    const typename F::Epilogue to_ring = epilogue_for<F>(expand_.problem, {.output = ring.data()});
+    const typename F::Epilogue to_ring = epilogue_for<F>(expand_.problem(), {.output = ring.data()});
 
     int64_t made = rows.begin;
     for (int64_t done = outputs.begin; done < outputs.end; done = box[kHeight].end) {
       while (made < rows_read_by(done)) {
         const Box next{box[kBatch], box[kDepth], Range{made, smaller(made + step, rows.end)}, Range{0, across.input}};
-        expand_.direct.compute(next, slice, expand_.weights, source_for<F>(expand_.problem, buffers.inputs[0]),
-                               {to_ring, layout, slot(made) - channels.begin, true});
+        expand_.compute(next, slice, buffers.inputs[0], {to_ring, layout, slot(made) - channels.begin, true}, false);
         made = next[kHeight].end;
       }
       box[kHeight] = {done, done + 1};
@@ -107,8 +94,8 @@ class Bottleneck final : public Layer {
 
   // The depthwise layer's partial last vector overlaps the one before it, so those two must be in one slice.
   int64_t separable_panels() const {
-    const int64_t count = expand_.direct.panels().count();
-    return count > 1 && expand_.direct.panels().columns(count - 1).channels.size() < lanes_ ? count - 1 : count;
+    const int64_t count = expand_.panels().count();
+    return count > 1 && expand_.panels().columns(count - 1).channels.size() < lanes_ ? count - 1 : count;
   }
 
   Layout rows_of_scratch(int64_t width, Range channels) const {
@@ -119,22 +106,21 @@ class Bottleneck final : public Layer {
   // Has the depthwise layer write the box to the output, or else to scratch, from which the last layer takes it.
   template <class Convolve>
   void finish(const Box& box, const Buffers& buffers, Convolve convolve) const {
-    const ConvProblem<F>& last = project_ ? project_->problem : second_.problem;
+    const ConvProblem<F>& last = project_ ? project_->problem() : second_.problem;
     const typename F::Epilogue epilogue = epilogue_for<F>(last, buffers);
     const Destination<F> output{epilogue, last.output, offset_of(corner_of(box), last.output.strides)};
     if (!project_) return convolve(output);
     const Layout& layout = last.input.layout;
     const Scratch<typename F::Input> mixed(box[kHeight].size() * layout.strides[kHeight]);
     convolve({epilogue_for<F>(second_.problem, {.output = mixed.data()}), layout, 0, true});
-    project_->direct.compute(box_of(extents_of(box)), {0, project_->direct.panels().count()}, project_->weights,
-                             source_for<F>(last, mixed.data()), output, true);
+    project_->compute(box_of(extents_of(box)), {0, project_->panels().count()}, mixed.data(), output, true);
   }
 
   const Targeted<F> second_;
   const int64_t lanes_;
-  const Part<F> expand_;
+  const FusedDirect<F> expand_;
   const Depthwise<F> depthwise_;
-  std::optional<Part<F>> project_;
+  std::optional<FusedDirect<F>> project_;
   Blocks blocks_;
 };
 

@@ -21,8 +21,9 @@ class DirectLayer final : public ConvLayer<F> {
       : Base(context, with_rows_joined(problem)), direct_(this->context_, problem_) {
     this->threads = context.threads.worth(direct_.work()).count;
     BlockRequest request = direct_.block_request();
-    // A patch would be copied, or the rows be rounded or paired, again for each task.
-    if (reads_in_place<F>(problem_, box_of(request.extents)) && !problem.int16 && !direct_.is_paired()) {
+    // A patch would be copied, or the rows be rounded, paired or searched, again for each task.
+    if (reads_in_place<F>(problem_, box_of(request.extents)) && !problem.int16 && !direct_.is_paired() &&
+        !problem.saturating) {
       const bool is_short = direct_.work() < kShortLayerWork;
       request.wanted_tasks =
           static_cast<int64_t>(std::min(direct_.work() / (is_short ? kShortTaskWork : kTaskWork), double{INT32_MAX}));
@@ -57,5 +58,6 @@ template Prepared prepare_direct<Float64>(const Context&, const ConvProblem<Floa
 template Prepared prepare_direct<Bfloat16Pairs>(const Context&, const ConvProblem<Bfloat16Pairs>&);
 template Prepared prepare_direct<Int16Pairs>(const Context&, const ConvProblem<Int16Pairs>&);
 template Prepared prepare_direct<ByteQuads>(const Context&, const ConvProblem<ByteQuads>&);
+template Prepared prepare_direct<SaturatingQuads>(const Context&, const ConvProblem<SaturatingQuads>&);
 
 }  // namespace torch_ext

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "ops/conv/large_quads.h"
 #include "ops/conv/output_block.h"
 #include "ops/conv/padded_taps.h"
 #include "ops/conv/panel_weights.h"
@@ -156,6 +157,8 @@ class Direct {
     const Scratch<Weight> fresh_weights(weights.scratch_size());
     std::optional<CellRows> cells;
     if (!cells_.empty() && paired == nullptr) cells.emplace(shape_, cells_, box);
+    std::optional<LargeQuads> large;
+    if constexpr (std::is_same_v<F, SaturatingQuads>) large.emplace(context_, rows);
     for (Range taken{slice.begin, slice.begin}; taken.end < slice.end;) {
       taken = panels_.alike({taken.end, slice.end}, most_panels);
       const bool sparse = panels_.vectors(taken) >= sparse_vectors;
@@ -174,6 +177,7 @@ class Direct {
         job = plain_rows(job, paired);
         if (sparse) multiply_sparse(context_, job, taken.size(), job.weight_stride * depth_);
       }
+      if constexpr (std::is_same_v<F, SaturatingQuads>) large->compensate(job);
       if (!sparse && job.rows > 0) cells ? cells->multiply(context_, job) : multiply_panel(context_, job);
       output.flush(context_);
     }

@@ -58,8 +58,10 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Int16Pairs> problem)
   }
   problem.epilogue.offset = offsets->data();
 
-  const Plan widened =
-      plan_convolution(plan_request<Int16Pairs>(context, problem, exact_winograd_tiles(context, summary)));
+  PlanRequest request = plan_request<Int16Pairs>(context, problem, exact_winograd_tiles(context, summary));
+  request.saturating = context.target->integer->saturating.product.gemm != nullptr && summary.fits_int8 &&
+                       (problem.has_small_bytes || context.forced_algorithm == algorithm_name({.saturating = true}));
+  const Plan widened = plan_convolution(request);
   if (context.target->integer->quads.gemm != nullptr && summary.fits_int8) {
     const Plan packed = plan_convolution(plan_request<ByteQuads>(context, problem, 0));
     if (packed.cost <= kWidenedCost * widened.cost) {
@@ -67,6 +69,7 @@ Int8Plan plan_int8_conv(const Context& context, ConvProblem<Int16Pairs> problem)
       return {problem, packed, true, {offsets}};
     }
   }
+  problem.saturating = widened.saturating;
   return {problem, widened, false, {offsets}};
 }
 

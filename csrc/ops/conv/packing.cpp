@@ -152,6 +152,7 @@ TORCH_EXT_INSTANTIATE(Float64)
 TORCH_EXT_INSTANTIATE(Bfloat16Pairs)
 TORCH_EXT_INSTANTIATE(Int16Pairs)
 TORCH_EXT_INSTANTIATE(ByteQuads)
+TORCH_EXT_INSTANTIATE(SaturatingQuads)
 template void interleave_units<Int16Pairs>(const float*, int64_t, int64_t, int16_t*);
 template void interleave_units<ByteQuads>(const float*, int64_t, int64_t, int8_t*);
 

@@ -40,12 +40,13 @@ bool pads_with_zeros(const Source<T>& source, int64_t channels) {
          (pixel == nullptr ? is_zero(0) : std::all_of(pixel, pixel + channels, is_zero));
 }
 
-// Matrix registers take 16 rows at once, which is more than most cells have.
+// Matrix registers take 16 rows at once, which is more than most cells have. Large quads are listed in the box's order.
 template <class F>
 bool may_skip_padding(const Context& context, const ConvProblem<F>& problem) {
   const bool uses_matrix =
       std::is_same_v<F, Bfloat16Pairs> || (std::is_same_v<F, ByteQuads> && context.target->matrix != nullptr);
-  return !uses_matrix && pads_with_zeros(problem.input, problem.shape.in_channels);
+  return !uses_matrix && !std::is_same_v<F, SaturatingQuads> &&
+         pads_with_zeros(problem.input, problem.shape.in_channels);
 }
 
 // Some runs of a product, and the part of each that is needed, in elements.

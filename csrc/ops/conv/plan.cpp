@@ -43,6 +43,11 @@ constexpr double kPairedStartRows = 8;  // the time in which weights reach L1, w
 constexpr double kSharedCoreCost = 1.06;
 constexpr double kFewestPairedWeights = 128 << 10;
 
+constexpr double kSaturatingCost = 1.6;  // of a multiply of quads, in those of widened pairs
+constexpr double kSearchCost = 4;        // of a vector of quads, for those that may saturate
+constexpr double kRunSearchCost = 12;
+constexpr double kLossStartCost = 1.5;  // for each accumulator
+
 constexpr double kMatrixCost = 80;        // of multiplying two matrix registers, with their loads
 constexpr double kMatrixStartCost = 300;  // for each register of sums
 
@@ -116,6 +121,17 @@ double paired_cost(const PlanRequest& request, const Work& work) {
   if (is_small && request.forced != algorithm_name({.paired = true})) return kImpossible;
   return kSharedCoreCost * (direct_cost(request, work, kPairedProductCost + kPairedStartRows / work.pixels) +
                             work.pixels * (repeats * pairing_cost(vectors) + work.vectors * kUnroundCost));
+}
+
+// `work` is that of widened pairs, whose weights are twice as large.
+double saturating_cost(const PlanRequest& request, Work work) {
+  const auto run_taps = static_cast<double>(taps_per_run(request.shape));
+  const double runs = work.taps / run_taps, run_units = std::ceil(run_taps * work.inputs / 4);
+  work.units = run_units / run_taps;
+  work.multiply *= kSaturatingCost;
+  const double search = runs * (std::ceil(run_units / work.lanes) * kSearchCost + kRunSearchCost);
+  const double widening = std::ceil(work.inputs / work.lanes) * kCopyCost / 2;  // which pairs need
+  return direct_cost(request, work) + work.pixels * (search + work.vectors * kLossStartCost - widening);
 }
 
 // A matrix register is 16 pixels by 32 inputs, however few of those there are.
@@ -253,6 +269,8 @@ Plan plan_convolution(const PlanRequest& request) {
   if (request.bfloat16) consider({Algorithm::direct, 0, bfloat16_cost(request, work), false, true});
   if (request.paired && request.shape.groups == 1 && request.shape.in_channels > 0 && request.shape.out_channels > 0)
     consider({.cost = paired_cost(request, work), .paired = true});
+  if (request.saturating && request.shape.groups == 1 && request.shape.in_channels > 0)
+    consider({.cost = saturating_cost(request, work), .saturating = true});
   if (request.pair_cost > 0 && request.shape.groups == 1 && request.shape.in_channels > 0)
     consider_products({request, true});
   return best;
@@ -261,6 +279,7 @@ Plan plan_convolution(const PlanRequest& request) {
 const char* algorithm_name(const Plan& plan) {
   static constexpr const char* kNames[] = {"direct", "depthwise", "planar", "dots"};
   if (plan.paired) return "paired direct";
+  if (plan.saturating) return "unwidened direct";
   if (plan.bfloat16) return "bfloat16 direct";
   return plan.algorithm == Algorithm::winograd ? kWinogradTiles[plan.tile].name
                                                : kNames[static_cast<int>(plan.algorithm)];
@@ -273,6 +292,7 @@ std::vector<const char*> algorithm_names() {
   }
   for (int tile = 0; tile < kWinogradTileCount; ++tile) names.push_back(algorithm_name({Algorithm::winograd, tile}));
   names.push_back(algorithm_name({.paired = true}));
+  names.push_back(algorithm_name({.saturating = true}));
   return names;
 }
 

@@ -20,6 +20,7 @@ struct Plan {
   bool int16 = false;
   bool bfloat16 = false;
   bool paired = false;
+  bool saturating = false;
 };
 
 struct PlanRequest {
@@ -34,9 +35,10 @@ struct PlanRequest {
   unsigned winograd_tiles = 0;  // a bit for each of kWinogradTiles that may be used
   bool weights_kept = false;    // if not, packing is part of the cost
   const char* forced = nullptr;
-  double pair_cost = 0;   // as in Target, if floats may be rounded to int16
-  bool bfloat16 = false;  // floats may be rounded to it
-  bool paired = false;    // or be multiplied in pairs
+  double pair_cost = 0;     // as in Target, if floats may be rounded to int16
+  bool bfloat16 = false;    // floats may be rounded to it
+  bool paired = false;      // or be multiplied in pairs
+  bool saturating = false;  // bytes may be multiplied as SaturatingQuads
 };
 
 // Adjacent taps of a row are one run of memory, which matters where channels are few.

@@ -67,6 +67,8 @@ Prepared prepare_plan(const Context& context, ConvProblem<F> problem, const Plan
     if constexpr (std::is_same_v<F, Float32>) layer = prepare_dots(context, problem);
   } else if (plan.bfloat16) {
     if constexpr (std::is_same_v<F, Float32>) layer = prepare_direct<Bfloat16Pairs>(context, problem);
+  } else if (plan.saturating) {
+    if constexpr (std::is_same_v<F, Int16Pairs>) layer = prepare_direct<SaturatingQuads>(context, problem);
   } else if (plan.algorithm == Algorithm::direct) {
     layer = prepare_direct<F>(context, problem);
   } else if constexpr (!std::is_same_v<F, ByteQuads>) {

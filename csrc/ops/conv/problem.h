@@ -55,9 +55,11 @@ struct Convolution {
   Filter filter;
   Epilogue epilogue;
   Layout output;
-  bool int16 = false;     // the products of float32 may be rounded to it; once the layer is planned, they are
-  bool bfloat16 = false;  // or to this, where the CPU has matrix registers
-  bool paired = false;    // the plan has chosen paired products
+  bool int16 = false;            // the products of float32 may be rounded to it; once the layer is planned, they are
+  bool bfloat16 = false;         // or to this, where the CPU has matrix registers
+  bool paired = false;           // the plan has chosen paired products
+  bool saturating = false;       // or SaturatingQuads
+  bool has_small_bytes = false;  // most of its input is, as calibrated activations with a low zero point are
 };
 
 template <class F>

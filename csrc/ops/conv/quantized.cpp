@@ -7,6 +7,9 @@
 namespace torch_ext {
 namespace {
 
+// Up to this, few pairs of calibrated activations add up to more than 256: under a tenth, and usually a hundredth.
+constexpr int32_t kLowZeroPoint = 40;
+
 // One of each for every channel.
 struct Terms {
   std::vector<float> scale, bias;
@@ -32,8 +35,10 @@ Int8Plan plan_of(const Context& context, const QuantizedConv& layer) {
   Filter filter = layer.filter;
   filter.is_signed = true;
   filter.zero_points = terms->weight_zero_points.data();
-  Int8Plan planned = plan_int8_conv(
-      context, {layer.shape, {nullptr, layer.input, terms->padding_pixel.data()}, filter, epilogue, layer.output});
+  ConvProblem<Int16Pairs> problem{
+      layer.shape, {nullptr, layer.input, terms->padding_pixel.data()}, filter, epilogue, layer.output};
+  problem.has_small_bytes = layer.input_range.zero_point <= kLowZeroPoint;
+  Int8Plan planned = plan_int8_conv(context, problem);
   planned.terms.push_back(terms);
   return planned;
 }

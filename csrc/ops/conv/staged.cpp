@@ -1,7 +1,7 @@
 // An elementwise pass and the 1x1 convolution that reads it, such as a squeeze-and-excite gate and its projection.
 // Each box of pixels goes through the pass into scratch, so its result is never stored.
 #include "ops/conv/algorithms.h"
-#include "ops/conv/direct.h"
+#include "ops/conv/fused_direct.h"
 
 namespace torch_ext {
 namespace {
@@ -23,10 +23,8 @@ class Staged final : public Layer {
   Staged(const Elementwise& pass, const Targeted<F>& conv)
       : context_(conv.context),
         pixel_stride_(round_up(conv.problem.shape.in_channels, kCacheLine / sizeof(typename F::Input))),
-        problem_(on_scratch(conv.problem, pixel_stride_)),
         pass_(context_, to_scratch(pass, pixel_stride_)),
-        direct_(context_, problem_),
-        weights_(direct_.weights(false)) {
+        direct_({context_, on_scratch(conv.problem, pixel_stride_)}) {
     threads = context_.threads.worth(direct_.work()).count;
     blocks_ = Blocks(direct_.block_request(), threads);
     tasks = blocks_.tasks();
@@ -39,17 +37,16 @@ class Staged final : public Layer {
     const Scratch<typename F::Input> staged(box[kWidth].size() * pixel_stride_);
     pass_.run({buffers.inputs, nullptr, buffers.gate, staged.data()}, box[kWidth], box[kWidth].begin);
     const typename F::Epilogue epilogue = epilogue_for<F>(problem_, buffers);
-    direct_.compute(box_of(extents_of(box)), blocks_.slice(task), weights_, source_for<F>(problem_, staged.data()),
+    direct_.compute(box_of(extents_of(box)), blocks_.slice(task), staged.data(),
                     {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)}, true);
   }
 
  private:
   const Context context_;
   const int64_t pixel_stride_;
-  const ConvProblem<F> problem_;  // all pixels are one row
   const Pass pass_;
-  const Direct<F> direct_;
-  const typename Direct<F>::Weights weights_;
+  const FusedDirect<F> direct_;
+  const ConvProblem<F>& problem_ = direct_.problem();  // all pixels are one row
   Blocks blocks_;
 };
 

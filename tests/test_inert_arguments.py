@@ -178,6 +178,15 @@ def test_a_number_that_the_graph_takes_as_an_input_cannot_go_missing():
     assert captures_after(forward, *calls, lambda model, x: model({"x": x})) == 3
 
 
+def test_a_number_that_keeps_changing_does_not_use_up_the_captures():
+    def forward(self, x, step):
+        if step < 0:
+            raise ValueError(step)
+        return self.trunk(x)["tokens"]
+
+    assert captures_after(forward, *(lambda model, x, step=step: model(x, step) for step in range(2, 20))) == 2
+
+
 def test_a_reused_capture_notices_a_changed_setting():
     def with_shift(model, x):
         model.trunk.shift = 1.5

@@ -109,9 +109,8 @@ class _OutlineRecorder(Recorder):
     def note_guards(self, output: Any, frame: TracedFrame) -> None:
         steps = steps_of(output, is_wanted=lambda code: OPAQUE_RESULT not in code) + thread_count_steps(frame.codes)
         on_results = steps_of(output, is_wanted=lambda code: OPAQUE_RESULT in code)
-        for step, value in zip(
-            on_results, observations(on_results, output.local_scope, output.global_scope), strict=True
-        ):
+        observed = observations(on_results, output.local_scope, output.global_scope)
+        for step, value in zip(on_results, observed, strict=True):
             # It may stand for a size, of which other calls have other values.
             if step.code == f"v{step.depth}" and type(value) in (int, float):
                 raise NotCapturable("it reads a number that a submodule returns")

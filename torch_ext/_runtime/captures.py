@@ -25,6 +25,8 @@ from torch_ext._runtime.renaming import renamed
 
 MISSED = object()
 MOST_KEPT = 64  # of one module
+# An outline fixes each number and each image's size, where a capture frees those that have changed.
+MOST_WIDENINGS = 4
 _serials = itertools.count()
 
 
@@ -84,7 +86,7 @@ class Captures:
         self._name, self._statistics = name, statistics
         self._ready: list[_Ready] = []  # the latest to fit comes first
         self._entry_name = f"entry_{next(_serials)}"
-        self._frees_sizes = True
+        self._frees_sizes, self._widenings = True, 0
 
     def run(self, call: dict[str, Any]) -> Any:
         """MISSED if no capture fits the call."""
@@ -116,14 +118,18 @@ class Captures:
                 return True
         return False
 
-    def add(self, call: dict[str, Any], in_pytorch: Any) -> None:
-        """One that fits this call, from the disk cache, from an earlier one or from Dynamo. Call it in our turn."""
+    def add(self, call: dict[str, Any], in_pytorch: Any) -> bool:
+        """One that fits this call, from the disk cache or from Dynamo. Call it in our turn.
+
+        False if an earlier one could be made to fit instead.
+        """
         cause, key = self.why_none_fits(call), stored_capture.key_of(call["module"])
         with without_collections():
             origin, remark = "Loaded from the disk cache", ""
             if (found := _load(key, call)) is None:
-                if self._add_widened(key, call, in_pytorch):
-                    return
+                if self._widenings < MOST_WIDENINGS and self._add_widened(key, call, in_pytorch):
+                    self._widenings += 1
+                    return False
                 origin, found = "Captured", self._capture(call)
                 remark = _store(key, *found)
             guards = Guards(found[0].steps, found[1], found[0].global_names)
@@ -131,6 +137,7 @@ class Captures:
             raise NotCapturable(f"{guards.subject(failure)} changes each time that it is read")
         origin += f", because earlier graphs failed their guard on {cause}." if cause else " at the first call."
         self._ready = [_Ready(found[0], guards, self._name, self._statistics, origin + remark), *self._ready]
+        return True
 
     def _add_widened(self, key: str, call: dict[str, Any], in_pytorch: Any) -> bool:
         """False unless the call differs from an earlier one only in arguments that change no operator."""

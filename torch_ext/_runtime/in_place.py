@@ -197,13 +197,13 @@ class Accelerator:
         for name, child in module.named_modules():
             if _is_borrowed(child):
                 attach(child, f"{self.name}.{name}".strip("."), self.statistics)
-        cause, hooked = "", hooks.below(module)
+        cause, hooked, is_new = "", hooks.below(module), True
         try:
             with showing_progress(self.name or type(module).__name__):
-                self.captures.add(call, _call_in_pytorch)
+                is_new = self.captures.add(call, _call_in_pytorch)
         except (compat.TorchDynamoException, NotCapturable) as error:
             cause = f"{hooked[0][0]!r} has hooks, and {_cause_of(error)}" if hooked else _cause_of(error)
-        self._attempts[bool(hooked)] += 1
+        self._attempts[bool(hooked)] += is_new
         # Dynamo's garbage holds the inputs, and after a failure the caller's frames. A tensor with a history among
         # those would stop `swap_tensors` on a weight, as would a weak reference from a trace that it began anew.
         has_history = any(each.grad_fn is not None for each in tensors_in((call["args"], call["kwargs"])))

@@ -47,7 +47,7 @@ def plain_values(value):
 
 
 def captures_after(forward, *calls):
-    """Each call is tried at several sizes, twice over, since a wrong reuse may show only at another size."""
+    """Each call is tried at several sizes, since a wrong reuse may show only at another size."""
     plain = Model(forward).eval()
     fast = optimize(copy.deepcopy(plain), inplace=True, fallback="error")
     for sizes in SIZES:

@@ -273,8 +273,7 @@ def _without_metadata(graph: fx.Graph) -> fx.Graph:
     """That of Dynamo's nodes holds all of its state."""
     result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = nodes.create(result, node.op, node.target, args, kwargs, node.name)
+        copies[node] = nodes.copy_without_meta(result, node, copies.__getitem__)
     return result
 
 

@@ -185,8 +185,7 @@ def _replay(record: _Record, tensors: list[Tensor], inputs: list[fx.Node], trace
     copies = dict(zip(record.steps.inputs, inputs, strict=True))
     modules = fx.traceback.get_current_meta().get("nn_module_stack", {})
     for node in record.steps.made:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: copies.get(source, source))
-        copies[node] = nodes.create(tracer.graph, node.op, node.target, args, kwargs, node.name)
+        copies[node] = nodes.copy_without_meta(tracer.graph, node, lambda source: copies.get(source, source))
         copies[node].meta.update(node.meta, nn_module_stack=modules)
     values = record.values(tensors)
     for value, node in zip(values, record.steps.outputs, strict=True):

@@ -299,9 +299,13 @@ def is_number(node: fx.Node) -> bool:
     return facts(node).python_type in (int, float, bool)
 
 
-def copy_into(graph: fx.Graph, node: fx.Node, counterpart: Callable[[fx.Node], Any]) -> fx.Node:
+def copy_without_meta(graph: fx.Graph, node: fx.Node, counterpart: Callable[[fx.Node], Any]) -> fx.Node:
     args, kwargs = fx.map_arg((node.args, node.kwargs), counterpart)
-    return describe(create(graph, node.op, node.target, args, kwargs, node.name), node)
+    return create(graph, node.op, node.target, args, kwargs, node.name)
+
+
+def copy_into(graph: fx.Graph, node: fx.Node, counterpart: Callable[[fx.Node], Any]) -> fx.Node:
+    return describe(copy_without_meta(graph, node, counterpart), node)
 
 
 def update(node: fx.Node, /, **changes: Any) -> None:

@@ -38,7 +38,7 @@ class _Ready:
     """A capture, bound to this process's objects."""
 
     def __init__(self, found: Capture, guards: Guards, name: str, statistics: CompileStatistics, origin: str) -> None:
-        self.found, self.guards = dataclasses.replace(found, steps=[]), guards
+        self.found, self.guards = dataclasses.replace(found, steps=guards.steps), guards  # those may be renamed
         self.graph = CompiledGraph(found.traced, statistics.precision_now, name)
         function = found.function(_runner(self.graph, found, name, statistics, origin))
         self.function = partial(_appending, function) if self.graph.updates_caches else function
@@ -46,7 +46,7 @@ class _Ready:
     def under(self, found: Capture, guards: Guards) -> "_Ready":
         """The same graph, for other calls."""
         result = copy.copy(self)
-        result.found, result.guards = dataclasses.replace(found, steps=[]), guards
+        result.found, result.guards = found, guards
         return result
 
 
@@ -146,7 +146,7 @@ class Captures:
         if not near:
             return False
         reference, ready = min(near, key=lambda pair: (len(pair[0].differences), len(pair[1].guards.steps)))
-        if (found := widened(ready.found, ready.guards.steps, reference, call, in_pytorch)) is None:
+        if (found := widened(ready.found, reference, call, in_pytorch)) is None:
             return False
         observed = list(observations(found.steps, call, found.global_names))
         if (guards := Guards(found.steps, observed, found.global_names)).check(call) is not None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch_ext._frontend.dynamo_capture import Capture, literals_in
 from torch_ext._frontend.guard_code import Guards
 from torch_ext._frontend.guard_scope import scope_of, value_of
-from torch_ext._frontend.guard_steps import Step, joined, without
+from torch_ext._frontend.guard_steps import joined, without
 from torch_ext._frontend.outline import equal_outlines
 from torch_ext._fx.layouts import tensors_anywhere_in
 
@@ -91,9 +91,9 @@ def reference_for(guards: Guards, call: dict[str, Any]) -> Reference | None:
 
 
 def widened(
-    found: Capture, steps: list[Step], reference: Reference, call: dict[str, Any], in_pytorch: Callable[..., Any]
+    found: Capture, reference: Reference, call: dict[str, Any], in_pytorch: Callable[..., Any]
 ) -> Capture | None:
-    """The capture, with guards for calls like this one. `steps` are those of its own guards."""
+    """The capture, with guards for calls like this one."""
     # The graph may take a number from such an item as an input, where an outline has a constant.
     if any(path.endswith(f"[{key!r}]") for path in reference.invented for key in found.bytecode.co_consts):
         return None
@@ -105,7 +105,7 @@ def widened(
         return None
     return dataclasses.replace(
         found,
-        steps=joined(new.steps, *(without(each, reference.differences) for each in (old.steps, steps))),
+        steps=joined(new.steps, *(without(each, reference.differences) for each in (old.steps, found.steps))),
         global_names=global_names,
         literals=found.literals | literals_in(new.codes),
         codes=found.codes | new.codes,

@@ -7,11 +7,12 @@ import math
 import pytest
 import torch
 from networks import Lambda, on_our_kernels, stages_run
-from support import TARGETS, as_saved, assert_same
+from support import as_saved, assert_same
 from torch import nn
 
 from torch_ext import optimize, quantize, report
 from torch_ext._library import native
+from torch_ext._passes import rotated_int8
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -60,11 +61,25 @@ def test_what_is_not_finite_reaches_exactly_its_own_row(target, layer, rows, val
 
 
 @pytest.mark.parametrize("rows", [1, 12])
-def test_the_largest_sums_do_not_saturate(target, rows):
+def test_the_largest_sums_do_not_saturate(target, rows, monkeypatch):
+    monkeypatch.setattr(rotated_int8, "GROUP_NORM", math.inf)  # as in a file whose weights had no such bound
     plain, x = nn.Linear(65536, 2, bias=False), torch.zeros(rows, 65536)
     x[:, ::64] = 1  # each value of the rotated row is then its largest
     plain.weight.copy_(torch.stack([x[0], -x[0]]))
     assert error(int8(plain, x)(x), plain(x)) < 1e-5
+
+
+@pytest.mark.parametrize("blocks", [1, 12, 1024])
+def test_rows_that_are_parallel_to_the_weights_overflow_no_sum(target, blocks):
+    """Those reach Cauchy and Schwarz's bound. The fewer values a rotated block has, the larger its pairs are."""
+    kept = torch.rand(24, 64) < torch.logspace(-1.2, 0, 24)[:, None]
+    rotated = (torch.rand(24, 64) ** torch.linspace(2, 0, 24)[:, None] * kept).index_fill(1, torch.tensor([0, 8]), 1)
+    x = (torch.cat([rotated, -rotated]) @ rotated_int8.rotation().T).repeat(1, blocks)
+    plain = nn.Linear(x.size(1), len(x), bias=False)
+    plain.weight.copy_(x)
+    fast = int8(plain, x)
+    assert error(fast(x).diagonal(), plain(x).diagonal()) < 0.02
+    assert_same(fast(x), torch.cat([fast(rows) for rows in x.split(8)]))  # a few rows are summed in 32 bits
 
 
 @pytest.mark.parametrize(
@@ -76,14 +91,11 @@ def test_an_outlier_or_an_offset_costs_little(target, spoil):
 
 
 @pytest.mark.parametrize("rows", [3, 20])
-def test_a_gated_product_keeps_16_bits_on_every_target(rows):
-    model = Lambda(lambda m, x: m.b((y := m.a(x)).relu() * y), a=nn.Linear(8, 100), b=nn.Linear(100, 30))
-    model.a.weight.copy_(model.a.weight.mul(64).round()), model.a.bias.zero_()  # so that it is exact
-    fast, results = int8(model, x := torch.randint(-3, 4, (rows, 8)).float()), []
-    for target in TARGETS:
-        native.force_target(target)
-        results.append(fast(x))
-    assert max(error(each, results[0]) for each in results) < 1e-4 and error(results[0], model(x)) < 0.02
+def test_a_gated_product_gets_more_than_one_8_bit_scale(target, rows):
+    model = Lambda(lambda m, x: m.b(x.relu() * x), b=nn.Linear(128, 30, bias=False))
+    model.b.weight[:, :64] = 0
+    x = torch.randn(rows, 128).index_fill(1, torch.tensor(5), 20)  # one scale would be spent on the first block
+    assert error(int8(model, x)(x), model(x)) < 0.02
 
 
 def language_model(dtype=torch.float32):

@@ -132,6 +132,33 @@ struct Rounded {
   static constexpr int kLargestPaired = 1 << 14;  // so that the sum of two elements fits
 };
 
+inline constexpr int kRotationBlock = 64;
+
+// Rotated rows in 8 bits without VNNI. Every fourth value of a block belongs to one group, which has a whole number for
+// a multiplier. The norms of a group and of its weights are bounded, so by Cauchy and Schwarz their product fits int16.
+// The weights are the unsigned side. A panel is led by its columns' steps, and a row is followed by its own.
+struct ByteGroups : FloatFormat<float> {
+  using KernelInput = int8_t;
+  using Weight = uint8_t;
+  static constexpr int kUnit = 4;
+  static constexpr int kGroups = 4;
+  static constexpr int kInputNorm = 136,
+                       kWeightNorm = 240;  // weights that are scaled by their largest rarely have more
+  static constexpr int kWeightZero = 128;
+  static constexpr int kLargestPair =
+      128;  // the magnitudes of two neighbouring bytes; 255 times that does not saturate
+
+  // After a block's bytes, an int16 for each group: what cancels kWeightZero, and then the multiplier.
+  static constexpr int kStarts = kRotationBlock, kMultipliers = kStarts + 2 * kGroups;
+  static constexpr int kBlockBytes = kMultipliers + 2 * kGroups;
+
+  // The value of a block that a column's `place`th weight multiplies. The first half serves groups 0 and 1.
+  static constexpr int value_at(int place) {
+    const int in_row = place % 32 / kUnit * 2 * kUnit + place / 32 * kUnit + place % kUnit;
+    return in_row / 16 * 16 + in_row % 2 * 8 + in_row % 16 / 2;
+  }
+};
+
 // Floats that are rounded to bfloat16 for one product. Only matrix registers multiply them.
 struct Bfloat16Pairs : FloatFormat<float> {
   using KernelInput = uint16_t;

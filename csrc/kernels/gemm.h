@@ -3,6 +3,7 @@
 
 #include "kernels/epilogue.h"
 #include "kernels/narrow_tile.h"
+#include "kernels/short_sums.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
@@ -126,6 +127,8 @@ inline void multiply_rows(Tile<Sums<F>, Rows, Cols>& tile, const GemmJob<F>& job
       if (++run == job.runs + job.run_count) return;
       store_sums(tile, job, first);
     }
+  } else if constexpr (std::is_same_v<F, ByteGroups>) {
+    multiply_groups(tile, job, rows, next);
   } else if constexpr (kTakesTwoUnits) {
     multiply_two_units(tile, job, rows, run, job.run_count, weights);
     if (job.add_sums) add_sums(tile, job, first);

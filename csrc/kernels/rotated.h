@@ -3,6 +3,7 @@
 
 #include "kernels/matvec.h"
 #include "kernels/rounding.h"
+#include "kernels/short_sums.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 
@@ -35,6 +36,23 @@ inline void hadamard(Floats (&block)[kBlockVectors]) {
   });
 }
 
+template <class V>
+inline void round_rotated(const RotateJob& job, int64_t end, V scale) {
+  if constexpr (kQuadDot == QuadDot::saturating) {
+    if (job.grouped) return round_groups(job, end, scale);
+  }
+  const auto rounded = [&](int64_t at) { return scaled(load<V>(job.scratch + at), scale); };
+  for (int64_t at = 0; at < end; at += 2 * kLanes<float>) {
+    if (job.bytes == nullptr) {
+      store(job.halves + at, low_halves(rounded(at), rounded(at + kLanes<float>)));
+    } else {
+      unroll<2>([&](int i) {
+        store(job.bytes + at + i * kLanes<float>, narrow(rounded(at + i * kLanes<float>) + job.zero_point));
+      });
+    }
+  }
+}
+
 [[gnu::flatten]] inline float rotate_and_round(const RotateJob& shared) {
   constexpr float kLeastPeak = 1e-30F;  // its inverse, times any limit, is finite
   const RotateJob job = shared;
@@ -58,17 +76,7 @@ inline void hadamard(Floats (&block)[kBlockVectors]) {
   int32_t largest = bits_as<int32_t>(kLeastPeak);
   unroll<kLanes<float>>([&](int lane) { largest = peaks[lane] > largest ? peaks[lane] : largest; });
   const float step = bits_as<float>(largest) / job.limit;
-  const Floats scale = splat<Floats>(1 / step);
-  const auto rounded = [&](int64_t at) { return scaled(load<Floats>(job.scratch + at), scale); };
-  for (int64_t at = 0; at < end; at += 2 * kLanes<float>) {
-    if (job.bytes == nullptr) {
-      store(job.halves + at, low_halves(rounded(at), rounded(at + kLanes<float>)));
-    } else {
-      unroll<2>([&](int i) {
-        store(job.bytes + at + i * kLanes<float>, narrow(rounded(at + i * kLanes<float>) + job.zero_point));
-      });
-    }
-  }
+  round_rotated(job, end, splat<Floats>(1 / step));
   return step <= __FLT_MAX__ ? step * 8 : __builtin_nanf("");  // 8 makes the transform orthonormal
 }
 
@@ -123,7 +131,7 @@ inline void int8_matvec(const Int8MatvecJob& job) {
     const Floats scale = read(access, job.column_steps + c);
     for (int64_t row = 0; row < job.rows; ++row) {
       int32_t* const sums = job.sums + row * job.stride + c;
-      store(sums, convert<Floats>(load<Ints>(sums) + offset) * scale * job.row_steps[row]);
+      store(sums, convert<Floats>(load<Ints>(sums) + offset) * scale * job.row_steps[row * job.steps_stride]);
     }
   });
 }

@@ -176,8 +176,6 @@ struct MatvecJob {
   int64_t sums_stride = 0;
 };
 
-inline constexpr int kRotationBlock = 64;
-
 // Rotates each block of a row, and rounds it so that its largest magnitude is `limit`. The kernel returns what 1 then
 // stands for, which is NaN unless the row is finite. The scratch and the output take whole blocks.
 struct RotateJob {
@@ -188,6 +186,7 @@ struct RotateJob {
   int16_t* halves = nullptr;
   uint8_t* bytes = nullptr;  // they take the place of `halves`, and have a zero point
   int32_t zero_point = 0;
+  bool grouped = false;  // as ByteGroups are; `halves` then gets each byte times its multiplier
 };
 
 // The rows of both sides are dense, and whole blocks.
@@ -208,6 +207,7 @@ struct ScaleSumsJob {
   int64_t rows = 0;
   int64_t columns = 0;
   const float* row_steps = nullptr;
+  int64_t steps_stride = 0;
   const int32_t* offsets = nullptr;  // whole vectors, or none
   const float* column_steps = nullptr;
 };

@@ -97,7 +97,7 @@ constexpr CommonKernels common_kernels() {
 }
 
 template <class Packed = ByteQuads, class Scaled = Rounded, class Widened = Int16Pairs,
-          class Saturating = SaturatingQuads>
+          class Saturating = SaturatingQuads, class Grouped = ByteGroups>
 constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{product_kernels<Int16Pairs>(std::integer_sequence<int, kSmallTile, kLargeIntegerTile>{}),
                          {},
@@ -109,7 +109,9 @@ constexpr IntegerKernels integer_kernels() {
   if constexpr (kQuadDot == QuadDot::saturating) {
     kernels.saturating = {{kLanes<int32_t>, kPanelVectors, gemm<Saturating>},
                           find_large_quads<Saturating>,
-                          start_with_losses<Saturating>};
+                          start_with_losses<Saturating>,
+                          {kLanes<int32_t>, kPanelVectors, gemm<Grouped>},
+                          fit_short_sums<Sums<Saturating>>};
   }
   if constexpr (is_exact(kQuadDot)) kernels.quads = product_kernels<Packed>(std::integer_sequence<int>{});
   if constexpr (is_exact(kQuadDot) && kLanes<float> == 16)

@@ -129,6 +129,8 @@ struct SaturatingKernels {
   ProductKernels<SaturatingQuads> product;  // it has only `gemm`
   int64_t (*find_large_quads)(const GemmJob<SaturatingQuads>&, LargeQuad* found) = nullptr;
   void (*start_with_losses)(const GemmJob<SaturatingQuads>&, const LargeQuad* quads, int64_t count) = nullptr;
+  ProductKernels<ByteGroups> groups;                                       // it has only `gemm`
+  bool (*fit_short_sums)(const int8_t* weights, int64_t count) = nullptr;  // no group passes ByteGroups::kWeightNorm
 };
 
 struct IntegerKernels {

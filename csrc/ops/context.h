@@ -49,6 +49,8 @@ struct Context {
       return target->integer->quads;
     } else if constexpr (std::is_same_v<F, SaturatingQuads>) {
       return target->integer->saturating.product;
+    } else if constexpr (std::is_same_v<F, ByteGroups>) {
+      return target->integer->saturating.groups;
     } else if constexpr (std::is_same_v<F, Bfloat16Pairs>) {
       return target->matrix->bfloat16;
     } else {

@@ -124,6 +124,27 @@ inline Ints dot_saturating(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+// Each int16 of `sums` gains the products of two unsigned bytes and two signed ones. Those saturate, and it wraps
+// around.
+inline Ints add_byte_pairs(Ints sums, Ints signed_bytes, Ints unsigned_bytes) {
+  Ints products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+x"(sums), "=&x"(products)
+          : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sums;
+}
+inline void add_byte_pairs_to_both(Ints& first, Ints& second, Ints unit, Ints first_weights, Ints second_weights) {
+  Ints products;
+  __asm__("vpmaddubsw %3, %4, %2\n\tvpmaddubsw %3, %5, %3\n\tvpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
+          : "+x"(first), "+x"(second), "=&x"(products), "+&x"(unit)
+          : "x"(first_weights), "x"(second_weights));
+}
+
+// dot_pairs, for a sum that has no register.
+inline void add_pairs_in_memory(int32_t (&sum)[kLanes<int32_t>], Ints a, Ints b) {
+  __asm__("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovdqu %1, %0" : "+m"(sum), "+x"(a) : "x"(b));
+}
+
 // What dot_saturating falls short of dot_quads by. Each half's loss fits int16, so its sum may wrap around.
 inline Ints saturation_loss(Ints a, Ints b) {
   const auto halves = [&](Ints own) { return bits_as<Vec<uint16_t>>(_mm256_maddubs_epi16(raw(own), raw(b))); };

@@ -14,6 +14,7 @@ from torch_ext._ir import engine
 
 aten = torch.ops.aten
 BLOCK = 64
+GROUPS, GROUP_NORM = 4, 237.9  # those of ByteGroups in csrc/kernels/formats.h, less the 2 that rounding can add
 NARROWEST, WIDEST = 16, 65_536  # padding would make a narrower row larger than its floats; a wider one could overflow
 SMALLEST_TABLE = 1 << 15  # elements; smaller embeddings, such as biases by distance, are not worth their error
 CHUNK = 1 << 18  # elements that are rounded at a time, inside the cache
@@ -31,8 +32,11 @@ def rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
     matrix, integers, scales = rotation(), [], []
     for rows in weight.split(max(1, CHUNK // weight.size(1))):
         rotated = (F.pad(rows.float(), (0, -rows.size(1) % BLOCK)).reshape(-1, BLOCK) @ matrix).view(len(rows), -1)
-        scales.append((rotated.abs().amax(1) / 127).clamp(min=1e-36))
-        integers.append(rotated.div_(scales[-1][:, None]).round_().to(torch.int8))
+        scale = (rotated.abs().amax(1, keepdim=True) / 127).clamp(min=1e-36)
+        norm = rotated.div_(scale).square().view(len(rows), -1, BLOCK // GROUPS, GROUPS).sum(2).amax((1, 2)).sqrt()
+        excess = (norm[:, None] / GROUP_NORM).clamp(min=1)
+        scales.append((scale * excess).flatten())
+        integers.append(rotated.div_(excess).round_().to(torch.int8))
     return torch.cat(integers), torch.cat(scales)
 
 

@@ -14,7 +14,7 @@ class RotatedLinearOperator final : public Operator {
         weight_scale_(fields.constant("weight_scale")),
         axis_(fields.axis(-1)),
         depth_(fields.integer("depth", 1)),
-        int16_(fields.flag("int16_input")),
+        has_long_tails_(fields.flag("int16_input")),
         epilogue_(fields) {
     if (depth_ > kLongestRotatedRow || !epilogue_.quantization.empty())
       fields.fail("it takes at most 65536 inputs, and no qparams");
@@ -44,20 +44,21 @@ class RotatedLinearOperator final : public Operator {
     const Tensor from = planner.read_rows(input_, axis);
     const auto terms = epilogue_.terms(planner, weight.sizes[0]);
     Stage stage{nullptr, {from.address}};
-    const RotatedLinear problem{from.elements() / depth_,
-                                depth_,
-                                weight.sizes[0],
-                                *from.row_stride(axis),
-                                *planner.write_rows(result, axis, epilogue_.residual, stage).row_stride(axis),
-                                static_cast<const int8_t*>(planner.data_of(weight_)),
-                                planner.floats(weight_scale_),
-                                terms->epilogue,
-                                int16_};
+    RotatedLinear problem{from.elements() / depth_,
+                          depth_,
+                          weight.sizes[0],
+                          *from.row_stride(axis),
+                          *planner.write_rows(result, axis, epilogue_.residual, stage).row_stride(axis),
+                          static_cast<const int8_t*>(planner.data_of(weight_)),
+                          planner.floats(weight_scale_),
+                          terms->epilogue};
+    const auto kept = planner.packings(weight_, "rotated");
+    problem.input = choose_input(planner.context(), problem, has_long_tails_, *kept);
     if (problem.rows <= kMostMatvecRows) {
       stage.layer = prepare_rotated_matvec(planner.context(), problem);
     } else {
       stage.inputs = {rounded_rows(planner, problem, from, axis)};
-      stage.layer = prepare_rotated_gemm(planner.context(), problem, *planner.packings(weight_, "rotated"));
+      stage.layer = prepare_rotated_gemm(planner.context(), problem, *kept);
     }
     stage.layer->keep_alive(terms);
     planner.add(std::move(stage));
@@ -70,9 +71,10 @@ class RotatedLinearOperator final : public Operator {
  private:
   // The layers that read one value share them.
   Address rounded_rows(Planner& planner, const RotatedLinear& problem, const Tensor& from, int64_t axis) const {
-    Address& rounded = planner.derived(input_, int16_ ? "rotated int16" : "rotated int8", axis);
+    Address& rounded =
+        planner.derived(input_, problem.input == RotatedInput::int16 ? "rotated int16" : "rotated int8", axis);
     if (rounded.buffer == kNoBuffer) {
-      rounded = planner.temporary(Dtype::uint8, {rounded_bytes(planner.context(), problem)}, {0}).address;
+      rounded = planner.temporary(Dtype::uint8, {rounded_bytes(problem)}, {0}).address;
       planner.add_helper({.layer = prepare_row_rounding(planner.context(), problem),
                           .inputs = {from.address},
                           .output = rounded,
@@ -84,7 +86,7 @@ class RotatedLinearOperator final : public Operator {
 
   const Value input_, weight_, weight_scale_;
   const int64_t axis_, depth_;
-  const bool int16_;
+  const bool has_long_tails_;
   const EpilogueFields epilogue_;
 };
 

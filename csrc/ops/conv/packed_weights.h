@@ -53,6 +53,12 @@ class PackedWeights {
     return find_or_make(summaries_, key, make);
   }
 
+  // Whether the weights have some property.
+  template <class Check>
+  bool verdict(const PackingKey& key, Check check) {
+    return find_or_make(verdicts_, key, check);
+  }
+
   int64_t bytes() const {
     const std::scoped_lock lock(fork_safe_mutex<PackedWeights>());
     int64_t total = 0;
@@ -77,6 +83,7 @@ class PackedWeights {
   const int64_t serial_ = count_++;
   std::vector<std::pair<PackingKey, Packing>> packings_;
   std::vector<std::pair<PackingKey, std::shared_ptr<const WeightSummary>>> summaries_;
+  std::vector<std::pair<PackingKey, bool>> verdicts_;
 };
 
 }  // namespace torch_ext

@@ -40,6 +40,11 @@ def test_threads_optimize_at_once():
         assert_same_behaviour(fast, model, X)
 
 
+def test_a_failed_export_leaves_no_hook_on_other_modules():
+    optimize(Lambda(lambda self, x: self.a(x) if x.sum() > 0 else x, a=nn.Conv2d(3, 4, 1)), (X.abs(),))
+    assert not nn.modules.module._global_buffer_registration_hooks
+
+
 def locked(self, x):
     with self.locks["main"]:
         return self.a(x)

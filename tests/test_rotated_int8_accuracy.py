@@ -1,4 +1,4 @@
-"""`precision="int8"` on trained models and real data, with 16-bit activations and with the 8-bit ones of VNNI."""
+"""`precision="int8"` on trained models and real data, with this CPU's activations and with those of VNNI."""
 
 import io
 

@@ -155,6 +155,15 @@ def _without_needless_work() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_leftover_hooks() -> Iterator[None]:
+    """A failed export of older torch would leave one on every module, and it holds the model."""
+    register = getattr(compat.export_internals, name := "register_buffer_assignment_hook", None)
+    with contextlib.ExitStack() as hooks:
+        with replaced_here(compat.export_internals, name, lambda *args: hooks.enter_context(register(*args))):  # type: ignore[misc]
+            yield
+
+
 def _export(
     flat: _Flat,
     names: list[str],
@@ -170,7 +179,7 @@ def _export(
         for index, x in enumerate(examples)
     )
     in_line = replaced_here(compat.autocast_pass, "replace_autocast_with_hop_pass", lambda *unchanged: unchanged)
-    with quietly(), _without_needless_work(), in_line:
+    with quietly(), _without_needless_work(), _without_leftover_hooks(), in_line:
         program = torch.export.export(flat, examples, dynamic_shapes=(shapes,), strict=False)
         rules = size_rules(log, dict(zip(names, given, strict=True)), examples)
     if rules is None:

@@ -79,7 +79,7 @@ def test_rows_that_are_parallel_to_the_weights_overflow_no_sum(target, blocks):
     plain.weight.copy_(x)
     fast = int8(plain, x)
     assert error(fast(x).diagonal(), plain(x).diagonal()) < 0.02
-    assert_same(fast(x), torch.cat([fast(rows) for rows in x.split(8)]))  # a few rows are summed in 32 bits
+    assert_same(fast(x), torch.cat([fast(rows) for rows in x.split(3)]))  # a few rows are summed in 32 bits
 
 
 @pytest.mark.parametrize(

@@ -19,18 +19,18 @@ inline Floats mish(Floats x) {
   return x * (x < -60.0F ? Floats{} : rise / (rise + 2.0F));
 }
 
-// x Phi(x) = max(x, 0) - |x| Phi(-|x|), and the logarithm of that tail is nearly a parabola. The polynomials are
-// minimax fits, which leave an error of 1e-7.
+// x Phi(x). The tail Phi(-|x|) is a polynomial to the power of -4: a minimax fit, which leaves an error of 1e-7. Far
+// out, that power overflows, and the tail is 0.
 template <Rounding R>
 inline Floats gelu(Floats x) {
   if constexpr (R == Rounding::portable) return x * normal_cdf<R>(x);  // int8 results depend on its last bit
-  const Floats t = min(splat<Floats>(7.0F), with_sign_of(x, Floats{}));
-  const Floats logarithm = polynomial(t, {6.119658e-06F, -3.24829314e-05F, -0.000494690965F, 0.00750824376F,
-                                          -0.0527846498F, -0.459120315F, -1.15111496F, -0.999999822F});
-  const Floats shifted = logarithm + kExponentRounder;
-  const Floats rest = polynomial(logarithm - (shifted - kExponentRounder),
-                                 {0.00132764872F, 0.00967554669F, 0.0555071328F, 0.240221196F, 0.693146967F, 1.0F});
-  return fma(-rest, t * rounded_power_of_two(shifted), x * (x > 0.0F ? splat<Floats>(1.0F) : Floats{}));
+  const Floats root =
+      polynomial(with_sign_of(x, Floats{}),
+                 {6.32724232e-06F, -6.88513101e-05F, 0.000381668535F, -0.00105100998F, 0.0023160961F, -0.000554220227F,
+                  0.00795827061F, 0.0306745023F, 0.118404306F, 0.237204373F, 1.1892072F});
+  const Floats square = root * root;
+  const Floats tail = 1.0F / (square * square);
+  return x * (bits_as<Ints>(x) < 0 ? tail : 1.0F - tail);
 }
 
 // SiLU and GELU are max(x, 0) less a bump in t = |x|. This takes the bump for t (end - t) times a minimax polynomial.

@@ -67,7 +67,7 @@ inline void weigh_some_scores(const ScoresJob& job, int64_t first) {
 
 template <Mask Kind>
 [[gnu::flatten, gnu::noinline]] void weigh_all_scores(const ScoresJob& shared) {
-  constexpr int kRows = kRegisters / 8;  // the series of exp takes most of 16 registers
+  constexpr int kRows = 4;
   const ScoresJob job = shared;
   int64_t first = 0;
   for (; first + kRows <= job.rows; first += kRows) weigh_some_scores<Kind, kRows>(job, first);

@@ -4,6 +4,7 @@
 
 #include "kernels/jobs.h"
 #include "simd/math.h"
+#include "simd/shuffle.h"
 
 namespace torch_ext::TORCH_EXT_TARGET {
 

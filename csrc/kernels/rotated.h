@@ -56,7 +56,7 @@ inline void round_rotated(const RotateJob& job, int64_t end, V scale) {
 [[gnu::flatten]] inline float rotate_and_round(const RotateJob& shared) {
   constexpr float kLeastPeak = 1e-30F;  // its inverse, times any limit, is finite
   const RotateJob job = shared;
-  Ints peaks{};  // as integers, a NaN is the largest magnitude
+  Ints peaks = splat<Ints>(bits_as<int32_t>(kLeastPeak));  // as integers, a NaN is the largest magnitude
   int64_t end = 0;
   for (; end < job.length; end += kRotationBlock) {
     Floats block[kBlockVectors];
@@ -73,9 +73,7 @@ inline void round_rotated(const RotateJob& job, int64_t end, V scale) {
       peaks = max(peaks, bits_as<Ints>(magnitude(block[i])));
     });
   }
-  int32_t largest = bits_as<int32_t>(kLeastPeak);
-  unroll<kLanes<float>>([&](int lane) { largest = peaks[lane] > largest ? peaks[lane] : largest; });
-  const float step = bits_as<float>(largest) / job.limit;
+  const float step = bits_as<float>(largest_lane(peaks)) / job.limit;
   round_rotated(job, end, splat<Floats>(1 / step));
   return step <= __FLT_MAX__ ? step * 8 : __builtin_nanf("");  // 8 makes the transform orthonormal
 }

@@ -15,54 +15,56 @@ inline V over_group(V lanes, auto combine) {
   return combine(lanes, shuffle<partner<ByteGroups::kGroups>>(lanes, lanes));
 }
 
-// Rounds one block, of values that are already scaled. With `bytes`, it is laid out as ByteGroups says. Otherwise
-// `halves` gets the same values, times their multipliers.
-template <class V, int Vectors>
-inline void round_block(const V (&block)[Vectors], uint8_t* bytes, int16_t* halves) {
+// The least that bring a block's groups within their bounds, once its values are scaled.
+template <class V>
+inline Ints group_multipliers(const float* block, V scale) {
   constexpr float kNorm = ByteGroups::kInputNorm - 2.1F;  // rounding 16 values adds at most 2 to their norm
   constexpr float kPair = ByteGroups::kLargestPair - 1;
   V squares{}, pairs{};
-  unroll<Vectors / 2>([&](int i) {
-    squares += fma(block[2 * i], block[2 * i], block[2 * i + 1] * block[2 * i + 1]);
-    pairs = max(pairs, magnitude(block[2 * i]) + magnitude(block[2 * i + 1]));
+  unroll<kRotationBlock / kLanesOf<V> / 2>([&](int i) {
+    const V a = load<V>(block + 2 * i * kLanesOf<V>) * scale, b = load<V>(block + (2 * i + 1) * kLanesOf<V>) * scale;
+    squares += fma(a, a, b * b);
+    pairs = max(pairs, magnitude(a) + magnitude(b));
   });
   const V least = max(sqrt(over_group(squares, [](V a, V b) { return a + b; })) * (1 / kNorm),
                       over_group(pairs, [](V a, V b) { return max(a, b); }) * (1 / kPair));
-  const Ints multipliers = convert<Ints>(min(least, splat<V>(INT16_MAX))) + 1;  // a NaN's row is not used
-  const V scale = 1 / convert<V>(multipliers);
-  Ints whole[Vectors], sums{};
-  unroll<Vectors>([&](int i) {
-    whole[i] = scaled(block[i], scale) & 0xffff;
-    sums += whole[i];
-  });
-  if (bytes == nullptr) {
-    unroll<Vectors / 2>([&](int i) {
-      using Words = Vec<uint16_t>;
-      store(halves + i * kLanes<int16_t>, bits_as<Words>(low_halves(whole[2 * i], whole[2 * i + 1])) *
-                                              bits_as<Words>(low_halves(multipliers, multipliers)));
-    });
-    return;
-  }
+  return convert<Ints>(min(least, splat<V>(INT16_MAX))) + 1;  // a NaN's row is not used
+}
+
+// The integers are the low halves of the lanes.
+template <class V, int Vectors>
+inline void store_groups(const V (&whole)[Vectors], V multipliers, uint8_t* block) {
   unroll<Vectors / 4>([&](int i) {
-    const auto pair = [&](int first) { return (whole[first] & 255) | whole[first + 1] << 8; };
-    store(bytes + i * kVectorBytes, low_halves(pair(4 * i), pair(4 * i + 2)));
+    const auto pair = [&](int first) { return (whole[first] & 255) | (whole[first + 1] & 255) << 8; };
+    store(block + i * kVectorBytes, low_halves(pair(4 * i), pair(4 * i + 2)));
   });
-  const Ints starts = over_group(sums, [](Ints a, Ints b) { return a + b; }) * -ByteGroups::kWeightZero;
-  const Ints terms = lane_indices<Ints>() < ByteGroups::kGroups ? starts : multipliers;
-  store_first(bytes + ByteGroups::kStarts, low_halves(terms, terms), 2 * ByteGroups::kGroups);
+  V sums{};  // only their low halves count, and so they may wrap around
+  unroll<Vectors>([&](int i) { sums += whole[i]; });
+  const V starts = over_group(sums, [](V a, V b) { return a + b; }) * -ByteGroups::kWeightZero;
+  const V terms = lane_indices<V>() < ByteGroups::kGroups ? starts : multipliers;
+  store_first(block + ByteGroups::kStarts, low_halves(terms, terms), 2 * ByteGroups::kGroups);
 }
 
 template <class V>
 inline void round_groups(const RotateJob& job, int64_t end, V scale) {
-  for (int64_t block = 0; block < end / kRotationBlock; ++block) {
-    V values[kRotationBlock / kLanesOf<V>];
-    unroll<kRotationBlock / kLanesOf<V>>(
-        [&](int i) { values[i] = load<V>(job.scratch + block * kRotationBlock + i * kLanesOf<V>) * scale; });
+  using Words = Vec<uint16_t>;
+  constexpr int kVectors = kRotationBlock / kLanesOf<V>;
+  Ints upcoming = group_multipliers(job.scratch, scale);  // a block ahead, which hides the root and the division
+  V upcoming_scale = scale / convert<V>(upcoming);
+  for (int64_t at = 0; at < end; at += kRotationBlock) {
+    const Ints multipliers = upcoming;
+    Ints whole[kVectors];
+    unroll<kVectors>([&](int i) { whole[i] = scaled(load<V>(job.scratch + at + i * kLanesOf<V>), upcoming_scale); });
+    upcoming = group_multipliers(job.scratch + smaller(at + kRotationBlock, end - kRotationBlock), scale);
+    upcoming_scale = scale / convert<V>(upcoming);
     if (job.bytes != nullptr) {
-      round_block(values, job.bytes + block * ByteGroups::kBlockBytes, nullptr);
-    } else {
-      round_block(values, nullptr, job.halves + block * kRotationBlock);
+      store_groups(whole, multipliers, job.bytes + at / kRotationBlock * ByteGroups::kBlockBytes);
+      continue;
     }
+    unroll<kVectors / 2>([&](int i) {
+      store(job.halves + at + i * kLanes<int16_t>, bits_as<Words>(low_halves(whole[2 * i], whole[2 * i + 1])) *
+                                                       bits_as<Words>(low_halves(multipliers, multipliers)));
+    });
   }
 }
 
@@ -96,7 +98,7 @@ inline void multiply_groups(Tile<V, Rows, Cols>& tile, const GemmJob<ByteGroups>
     Tile<Shorts, Rows, Cols> shorts;
     shorts.each([&](Shorts& sum, int row, int) { sum = load_unit<Shorts>(rows[row] + at + F::kStarts); });
     unroll<kSteps>([&](int step) {
-      if (step % 2 == 0) prefetch<Fetch::far>(bits_as<const void*>(next.address), step * next.step);
+      if (Rows < 6 || step % 2 == 0) prefetch<Fetch::far>(bits_as<const void*>(next.address), step * next.step);
       Shorts panel_row[Cols];
       unroll<Cols>([&](int col) { panel_row[col] = load<Shorts>(weights + step * kStepBytes + col * kVectorBytes); });
       unroll<Rows>([&](int row) {

@@ -63,20 +63,6 @@ inline V abs(V x) {
   return max(-x, x);
 }
 
-// Of lanes that hold no NaN.
-template <class V>
-inline Element<V> largest_lane(V value) {
-  if constexpr (kLanesOf<V> == 2) {
-    return value[0] > value[1] ? value[0] : value[1];
-  } else {
-    struct Halves {
-      VecOf<Element<V>, kLanesOf<V> / 2> low, high;
-    };
-    const auto [low, high] = bits_as<Halves>(value);
-    return largest_lane(max(low, high));
-  }
-}
-
 // The larger of the two, or NaN if either is.
 template <class V>
 inline V max_or_nan(V a, V b) {
@@ -246,18 +232,12 @@ inline Floats bounded_exp(Floats x) {
   return mantissa * power_of_two<Floats>(exponent);
 }
 
-// It keeps its relative accuracy until it underflows, since a model may take its logarithm.
-template <Rounding R>
-inline Floats sigmoid(Floats x) {
-  return 1.0F / (1.0F + exp<R>(max(splat<Floats>(-60.0F), -x)));
-}
-
 // e^r for |r| <= ln(2) / 2. It is a minimax fit, which leaves an error of 1e-7.
 inline Floats exp_of_small(Floats r) {
   return polynomial(r, {0.00829028524F, 0.0418980978F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F});
 }
 
-// value * sigmoid(x), as in SiLU or an LSTM. It is faster than sigmoid, and gives 0 where that gives subnormals.
+// value * sigmoid(x), as in SiLU or an LSTM. It is 0 below -88, where the sigmoid is subnormal.
 template <Rounding R>
 inline Floats times_sigmoid(Floats value, Floats x) {
   if constexpr (R == Rounding::portable) {  // int8 results depend on its last bit
@@ -270,6 +250,13 @@ inline Floats times_sigmoid(Floats value, Floats x) {
     const Floats r = fma(n, splat<Floats>(2.12194440e-4F), fma(n, splat<Floats>(-0x1.63p-1F), -held));
     return value / fma(exp_of_small(r), rounded_power_of_two(shifted), splat<Floats>(1.0F));
   }
+}
+
+// It keeps its relative accuracy until it underflows, since a model may take its logarithm.
+template <Rounding R>
+inline Floats sigmoid(Floats x) {
+  if constexpr (R == Rounding::portable) return 1.0F / (1.0F + exp<R>(max(splat<Floats>(-60.0F), -x)));
+  return times_sigmoid<R>(splat<Floats>(1.0F), x);
 }
 
 // e^x - 1 as a fraction, from a Pade form. Nothing cancels near 0.
@@ -306,6 +293,16 @@ inline Floats exp_of_negative(Floats x) {
   const Floats shifted = fma(held, splat<Floats>(1 / kLn2), rounder);
   const Floats r = fma(shifted - rounder, splat<Floats>(-kLn2), held);
   return exp_of_small(r) * rounded_power_of_two(shifted);
+}
+
+// The same to a rounding or two, and down through the subnormals, since a model may take a softmax's logarithm.
+inline Floats exact_exp_of_negative(Floats x) {
+  const Floats rounder = splat<Floats>(kExponentRounder + 64);  // it keeps the power normal
+  const Floats held = max(splat<Floats>(-110.0F), x);
+  const Floats shifted = fma(held, splat<Floats>(1.44269504F), rounder);
+  const Floats n = shifted - rounder;
+  const Floats r = fma(n, splat<Floats>(2.12194440e-4F), fma(n, splat<Floats>(-0x1.63p-1F), held));
+  return exp_of_small(r) * 0x1p-64F * rounded_power_of_two(shifted);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).

@@ -70,16 +70,36 @@ inline V lane_sum(V value) {
   return value;
 }
 
-// Lane i of the result combines the lanes of values[i], in an order that does not depend on Count.
+// Of lanes that hold no NaN.
+template <class V>
+inline Element<V> largest_lane(V value) {
+  each_constant<__builtin_ctz(kLanesOf<V>)>(
+      [&](auto i) { value = max(value, shuffle<partner<1 << decltype(i)::value>>(value, value)); });
+  return value[0];
+}
+
+// Within each span of lanes, every second chunk of one vector and then of the other.
+template <int Lanes, int Span, int Chunk, int First>
+constexpr int unzipped(int lane) {
+  const int chunk = lane % (Span / 2) / Chunk;
+  return lane % Span / (Span / 2) * Lanes + lane / Span * Span + (2 * chunk + First) * Chunk + lane % Chunk;
+}
+
+// Lane i of the result combines the lanes of values[i], in an order that does not depend on Count. Like transpose, it
+// stays inside 16-byte blocks for as long as it can.
 template <int Count, class V>
 inline V reduce_lanes(V (&values)[Count], auto combine) {
-  unroll<__builtin_ctz(kLanesOf<V>)>([&](int round) {
-    const int left = Count >> round;
-    unroll<(Count + 1) / 2>([&](int i) {
-      if (i > 0 && 2 * i >= left) return;
+  static_assert((Count & (Count - 1)) == 0);
+  constexpr int kWidth = kLanesOf<V>, kBlock = 16 / sizeof(Element<V>);
+  each_constant<__builtin_ctz(kWidth)>([&](auto round) {
+    constexpr bool kInBlocks = 1 << decltype(round)::value < kBlock;
+    constexpr int kSpan = kInBlocks ? kBlock : kWidth, kChunk = kInBlocks ? 1 : kBlock;
+    constexpr int kLeft = Count >> decltype(round)::value;
+    unroll<(kLeft > 1 ? kLeft / 2 : 1)>([&](int i) {
       const V a = values[2 * i];
-      const V b = values[left > 1 ? 2 * i + 1 : 0];
-      values[i] = combine(even_lanes(a, b), odd_lanes(a, b));
+      const V b = values[kLeft > 1 ? 2 * i + 1 : 0];
+      values[i] =
+          combine(shuffle<unzipped<kWidth, kSpan, kChunk, 0>>(a, b), shuffle<unzipped<kWidth, kSpan, kChunk, 1>>(a, b));
     });
   });
   return values[0];

@@ -1,6 +1,5 @@
 // A linear layer along `axis`, whose int8 weight was rotated in blocks of 64 inputs. docs/int8.md gives the rotation.
 #include "engine/operators/epilogue.h"
-#include "ops/linear/linear.h"
 #include "ops/linear/rotated.h"
 
 namespace torch_ext::engine {
@@ -54,7 +53,7 @@ class RotatedLinearOperator final : public Operator {
                           terms->epilogue};
     const auto kept = planner.packings(weight_, "rotated");
     problem.input = choose_input(planner.context(), problem, has_long_tails_, *kept);
-    if (problem.rows <= kMostMatvecRows) {
+    if (suits_rotated_matvec(problem)) {
       stage.layer = prepare_rotated_matvec(planner.context(), problem);
     } else {
       stage.inputs = {rounded_rows(planner, problem, from, axis)};

@@ -185,6 +185,12 @@ RotatedInput choose_input(const Context& context, const RotatedLinear& p, bool h
   return fits ? RotatedInput::groups : RotatedInput::int16;
 }
 
+// With more rows than this, widening the weights takes longer than reading them.
+bool suits_rotated_matvec(const RotatedLinear& p) {
+  constexpr int64_t kMostGroupedRows = 4;
+  return p.rows <= (p.input == RotatedInput::groups ? kMostGroupedRows : kMostMatvecRows);
+}
+
 // Each task rounds the rows for itself, which takes less time than to wait for another thread.
 Prepared prepare_rotated_matvec(const Context& context, const RotatedLinear& p) {
   return matvec_layer(

@@ -29,6 +29,7 @@ RotatedInput choose_input(const Context& context, const RotatedLinear& linear, b
                           PackedWeights& kept);
 
 // For a few rows of floats. It reads the weights where they lie.
+bool suits_rotated_matvec(const RotatedLinear& linear);
 Prepared prepare_rotated_matvec(const Context& context, const RotatedLinear& linear);
 
 // For more. The first layer rounds the rows into a buffer of so many bytes, and the second takes that for its input.

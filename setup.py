@@ -17,8 +17,8 @@ import torch
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, include_paths, library_paths
 
-AVX2 = "-mavx2 -mfma -mf16c"
-AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mbmi2 -mprfchw"
+AVX2 = "-mavx2 -mfma -mf16c -mprfchw"  # Haswell, which lacks PREFETCHW, takes it for a no-op
+AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mbmi2"
 X86_TARGETS = {
     "sse": "-msse4.2",
     "avx2": AVX2,

@@ -59,6 +59,19 @@ def test_smooth_activations_err_by_a_few_roundings_at_any_size(target, name):
     torch.testing.assert_close(actual[small].double(), expected[small], rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_softmax_keeps_its_digits_down_to_the_subnormals(target, dim):
+    for width in range(1, 36):
+        x = (
+            (torch.rand(7, width) * -120)
+            .round()
+            .index_fill(1, torch.tensor(width // 2), 0)
+            .transpose(1, dim)
+            .contiguous()
+        )
+        torch.testing.assert_close(functional.softmax(x, dim).double(), x.double().softmax(dim), rtol=1e-6, atol=3e-45)
+
+
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(
     "terms",

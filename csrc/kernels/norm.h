@@ -72,7 +72,12 @@ inline const float* summed_row(const NormJob& job, int64_t row) {
   return y;
 }
 
-inline void write_normalized(const NormJob& job, int64_t row, const float* x, RowMoments moments, auto activate) {
+// It fetches the row that lies so many `ahead`, since that one's first pass has nothing to hide memory behind.
+inline void write_normalized(const NormJob& job, int64_t row, int64_t ahead, const float* x, RowMoments moments,
+                             auto activate) {
+  constexpr int64_t kFarthestWrite = 8 << 10;  // bytes; a line that is fetched for writing goes to L1
+  const int64_t to_read = ahead * job.input_stride * int64_t{sizeof(float)};
+  const int64_t to_write = smaller(kFarthestWrite, ahead * job.output_stride * int64_t{sizeof(float)});
   float* const y = job.output + row * job.output_stride;
   moments = job.centred ? centred(moments, x, job.columns) : RowMoments{.square = moments.square};
   const float variance = moments.square - moments.mean * moments.mean;
@@ -86,8 +91,8 @@ inline void write_normalized(const NormJob& job, int64_t row, const float* x, Ro
       if (job.weight != nullptr) value *= term(access, job.weight + first_term, c);
       if (job.bias != nullptr) value += term(access, job.bias + first_term, c);
       access.write(y + first + c, activate(value));
-      // The next row arrives meanwhile, since its first pass has nothing to hide memory behind.
-      prefetch<Fetch::far>(x + first + c, job.input_stride * int64_t{sizeof(float)});
+      prefetch<Fetch::far>(job.input + row * job.input_stride + first + c, to_read);
+      prefetch<Fetch::for_writing>(y + first + c, to_write);
     });
   };
   if (job.span == 1)
@@ -112,7 +117,7 @@ inline void write_normalized(const NormJob& job, int64_t row, const float* x, Ro
       } else {
         moments[0] = moments_from(0, rows[0], job.columns);
       }
-      for (int i = 0; i < count; ++i) write_normalized(job, first + i, rows[i], moments[i], activate);
+      for (int i = 0; i < count; ++i) write_normalized(job, first + i, count, rows[i], moments[i], activate);
     }
   });
 }

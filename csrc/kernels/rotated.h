@@ -67,6 +67,10 @@ inline void round_rotated(const RotateJob& job, int64_t end, V scale) {
                                 : load_first<Floats>(job.input + at, bounded(job.length - at, 0, kLanes<float>));
       block[i] = x * scaled_signs(i);
     });
+    // Other cores hold the output's lines, from the last product that read them.
+    unroll<2>([&](int i) {
+      prefetch<Fetch::for_writing>(job.halves, (job.bytes != nullptr ? end * 5 / 4 : end * 2) + i * 64);
+    });
     hadamard(block);
     unroll<kBlockVectors>([&](int i) {
       store(job.scratch + end + i * kLanes<float>, block[i]);

@@ -35,9 +35,10 @@ class Panels {
 // pass over it, and bounds the rounding error of long sums. It is fixed for a CPU, so blocking changes no bit.
 inline constexpr int64_t kChunkDepth = 256;
 
-// Pairs need their weights in L1, and a Xeon gains 2 to 3% from that.
+// Pairs need their weights in L1, and a Xeon gains 2 to 3% from that. AVX2's narrow panels fit it with a longer chunk.
 inline int64_t chunk_depth(const Context& context, bool paired = false) {
-  return paired || context.runs_on_xeon() ? kChunkDepth / 2 : kChunkDepth;
+  if (paired || context.runs_on_xeon()) return kChunkDepth / 2;
+  return context.products<Float32>().lanes == 8 ? 3 * kChunkDepth / 2 : kChunkDepth;
 }
 
 // Runs a job of any depth in chunks. job.sums must have room for partial sums.

@@ -253,8 +253,9 @@ class Direct {
   const FilterPanels panels_;
   const int64_t run_taps_;
   const int64_t depth_;
-  const std::vector<TapCell> cells_ =
-      may_skip_padding<F>(context_, problem_) ? tap_cells(shape_, F::kUnit) : std::vector<TapCell>{};
+  const std::vector<TapCell> cells_ = may_skip_padding<F>(context_, problem_)
+                                          ? tap_cells(shape_, F::kUnit, larger(kChunkDepth, chunk_depth(context_)))
+                                          : std::vector<TapCell>{};
   const double dense_share_ = share_inside(shape_, cells_);
   std::optional<RoundedFilter> rounded_;
   std::optional<PairedColumns> paired_;

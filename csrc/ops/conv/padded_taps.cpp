@@ -35,7 +35,7 @@ std::vector<Band> bands_of(const Window& w) {
   return bands;
 }
 
-std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit) {
+std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit, int64_t longest_chunk) {
   const Window& down = shape.axes[kHeight];
   const Window& across = shape.axes[kWidth];
   const auto inner_share = [](const Window& w) {
@@ -44,7 +44,7 @@ std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit) {
   if (shape.axes[kDepth].taps != 1 || shape.taps() * shape.group_inputs() < kLeastDepth * unit) return {};
   if (inner_share(down) * inner_share(across) > kLargestShare) return {};
   // The kernel reads a chunk's weights without gaps, so it can leave out columns only from a chunk of one run.
-  const bool skips_columns = down.taps == 1 || 2 * taps_per_run(shape) * shape.group_inputs() > kChunkDepth * unit;
+  const bool skips_columns = down.taps == 1 || 2 * taps_per_run(shape) * shape.group_inputs() > longest_chunk * unit;
   const std::vector<Band> columns = skips_columns ? bands_of(across) : std::vector<Band>{};
   // Left edges, whole lines and right edges: in that order, most neighbours need the same part of a chunk.
   std::vector<TapCell> cells, middle, right;

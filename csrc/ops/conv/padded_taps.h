@@ -26,7 +26,7 @@ struct TapCell {
 };
 
 // They cover an image. None if too few products would be saved. `unit` is the format's.
-std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit);
+std::vector<TapCell> tap_cells(const ConvShape& shape, int64_t unit, int64_t longest_chunk = kChunkDepth);
 
 // The share of the products' time that is left.
 double share_inside(const ConvShape& shape, const std::vector<TapCell>& cells);

@@ -98,6 +98,17 @@ def test_a_gated_product_gets_more_than_one_8_bit_scale(target, rows):
     assert error(int8(model, x)(x), model(x)) < 0.02
 
 
+def test_layers_with_the_same_integers_keep_their_own_scales(target):
+    model = Lambda(lambda m, x: torch.cat([m.a(x), m.b(x)]), a=nn.Linear(64, 24), b=nn.Linear(64, 24))
+    model.b.weight.copy_(model.a.weight * 4)
+    plain, x = copy.deepcopy(model), torch.randn(12, 64)
+    assert error(optimize(model, inplace=True, precision="int8")(x), plain(x)) < 0.02
+    fast = int8(plain.a, x)
+    before = fast(x) - plain.a.bias
+    next(value for key, value in fast.state_dict().items() if key.endswith("weight_scale")).mul_(2)
+    assert error(fast(x) - plain.a.bias, 2 * before) < 1e-5
+
+
 def language_model(dtype=torch.float32):
     layers = (
         nn.Embedding(900, 128),

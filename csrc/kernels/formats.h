@@ -136,17 +136,16 @@ inline constexpr int kRotationBlock = 64;
 
 // Rotated rows in 8 bits without VNNI. Every fourth value of a block belongs to one group, which has a whole number for
 // a multiplier. The norms of a group and of its weights are bounded, so by Cauchy and Schwarz their product fits int16.
-// The weights are the unsigned side. A panel is led by its columns' steps, and a row is followed by its own.
+// The weights are the unsigned side. A row is followed by its step.
 struct ByteGroups : FloatFormat<float> {
   using KernelInput = int8_t;
   using Weight = uint8_t;
   static constexpr int kUnit = 4;
   static constexpr int kGroups = 4;
-  static constexpr int kInputNorm = 136,
-                       kWeightNorm = 240;  // weights that are scaled by their largest rarely have more
+  static constexpr int kWeightNorm = 240;  // weights that are scaled by their largest rarely have more
+  static constexpr int kInputNorm = INT16_MAX / kWeightNorm;
   static constexpr int kWeightZero = 128;
-  static constexpr int kLargestPair =
-      128;  // the magnitudes of two neighbouring bytes; 255 times that does not saturate
+  static constexpr int kLargestPair = 128;  // of two neighbours' magnitudes; 255 times that does not saturate
 
   // After a block's bytes, an int16 for each group: what cancels kWeightZero, and then the multiplier.
   static constexpr int kStarts = kRotationBlock, kMultipliers = kStarts + 2 * kGroups;

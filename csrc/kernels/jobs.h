@@ -50,6 +50,8 @@ struct GemmJob {
   // What each column, and each row, adds to a sum of paired products. Rows of floats hold their own.
   const typename F::Sum* column_terms = nullptr;
   const typename F::Sum* row_terms = nullptr;
+
+  const float* column_steps = nullptr;  // what a weight of 1 stands for, in a product of ByteGroups
 };
 
 // Four inputs of a product of SaturatingQuads that may saturate. `unit` counts through all runs of the row.

@@ -92,7 +92,7 @@ inline void multiply_groups(Tile<V, Rows, Cols>& tile, const GemmJob<ByteGroups>
   using Shorts = VecOf<int32_t, kLanesOf<V>>;  // two sums in each lane
   constexpr int kSteps = 8, kStepBytes = Cols * kVectorBytes;
   alignas(V) int32_t sums[Rows][Cols][kLanesOf<V>] = {};
-  const uint8_t* weights = job.weights + kStepBytes;
+  const uint8_t* weights = job.weights;
   const int64_t end = job.run_length / kRotationBlock * F::kBlockBytes;
   for (int64_t at = 0; at != end; at += (at & F::kUnit) == 0 ? F::kUnit : F::kBlockBytes - F::kUnit) {
     Tile<Shorts, Rows, Cols> shorts;
@@ -120,9 +120,12 @@ inline void multiply_groups(Tile<V, Rows, Cols>& tile, const GemmJob<ByteGroups>
     weights += kSteps * kStepBytes;
     next.address += kSteps * next.step;
   }
-  tile.each([&](V& sum, int row, int col) {
-    sum = convert<V>(load<Shorts>(sums[row][col])) * load<V>(job.weights + col * kVectorBytes) *
-          load<float>(rows[row] + end);
+  unroll<Cols>([&](int col) {
+    const int64_t first = col * kLanesOf<V>;
+    const V steps = load_first<V>(job.column_steps + first, smaller(kLanesOf<V>, job.columns - first));
+    unroll<Rows>([&](int row) {
+      tile.at[row][col] = convert<V>(load<Shorts>(sums[row][col])) * steps * load<float>(rows[row] + end);
+    });
   });
 }
 

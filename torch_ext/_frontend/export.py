@@ -158,10 +158,12 @@ def _without_needless_work() -> Iterator[None]:
 @contextlib.contextmanager
 def _without_leftover_hooks() -> Iterator[None]:
     """A failed export of older torch would leave one on every module, and it holds the model."""
-    register = getattr(compat.export_internals, name := "register_buffer_assignment_hook", None)
-    with contextlib.ExitStack() as hooks:
-        with replaced_here(compat.export_internals, name, lambda *args: hooks.enter_context(register(*args))):  # type: ignore[misc]
-            yield
+    register: Any = getattr(compat.export_internals, name := "register_buffer_assignment_hook", None)
+    with (
+        contextlib.ExitStack() as hooks,
+        replaced_here(compat.export_internals, name, lambda *args: hooks.enter_context(register(*args))),
+    ):
+        yield
 
 
 def _export(

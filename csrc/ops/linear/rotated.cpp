@@ -37,8 +37,7 @@ void finish(const Context& context, const RotatedLinear& p, const Buffers& buffe
       epilogue_at(p.epilogue, buffers, row * p.output_stride));
 }
 
-// The buffer of rounded rows, each of which is followed by its step. An odd count of lines keeps them apart in the
-// cache.
+// The buffer of rounded rows, each followed by its step. An odd count of lines keeps them apart in the cache.
 struct RoundedLayout {
   explicit RoundedLayout(const RotatedLinear& p)
       : step(p.input == RotatedInput::groups ? p.padded_depth() / kRotationBlock * ByteGroups::kBlockBytes
@@ -81,8 +80,9 @@ class RotatedGemm final : public Layer {
  private:
   static constexpr int64_t kFewestRows = 24, kTasksPerThread = 4;
 
-  // A panel is led by a unit for each column: ByteGroups' step, or else what cancels the activations' zero point.
-  int64_t column_size() const { return p_.padded_depth() + F::kUnit; }
+  // Unless its rows do, a unit that leads each column cancels their zero point. Scales are no part of a packing, which
+  // serves every layer with these integers.
+  int64_t column_size() const { return p_.padded_depth() + (kGrouped ? 0 : F::kUnit); }
 
   void multiply(Range rows, int64_t panel, bool fetches_next, const Buffers& buffers) const {
     constexpr int64_t kOneRun = 0;
@@ -111,6 +111,7 @@ class RotatedGemm final : public Layer {
       job.output_rows = &offsets[rows.size()];
       job.channel = columns.begin;
       job.cold_output = true;
+      job.column_steps = p_.weight_scale + columns.begin;
       context_.products<F>().gemm(job);
     } else {
       const Scratch<int32_t> sums(rows.size() * width);
@@ -130,11 +131,10 @@ class RotatedGemm final : public Layer {
     const int64_t depth = p_.padded_depth();
     const int8_t* const from = p_.weight + column * depth;
     if constexpr (kGrouped) {
-      std::memcpy(to, p_.weight_scale + column, sizeof(float));
       for (int64_t block = 0; block < depth; block += kRotationBlock) {
 #pragma GCC unroll 64
         for (int place = 0; place < kRotationBlock; ++place)
-          to[F::kUnit + block + place] = from[block + F::value_at(place)] + F::kWeightZero;
+          to[block + place] = from[block + F::value_at(place)] + F::kWeightZero;
       }
     } else {
       const int32_t offset = -zero_point(context_, p_) * std::accumulate(from, from + depth, 0);

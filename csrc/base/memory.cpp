@@ -126,18 +126,22 @@ class Recycler {
   size_t bytes_ = 0;
 };
 
-// Scopes nest, so a thread's scratch is a stack, whose addresses are still in cache from the scope before.
-struct ScratchStack {
-  char* base = nullptr;
-  size_t used = 0;
-  size_t blocks = 0;
+// It has no destructor, which every use would have to check for.
+constinit thread_local ScratchStack scratch_stack;
 
-  void release() {
-    if (blocks == 0) free_block(std::exchange(base, nullptr));
-  }
-  ~ScratchStack() { release(); }
-};
-thread_local ScratchStack scratch_stack;
+void release_scratch() {
+  if (scratch_stack.blocks == 0) free_block(std::exchange(scratch_stack, {}).base);
+}
+
+[[gnu::noinline]] ScratchBlock push_without_room(ScratchStack& stack, size_t bytes) {
+  struct Owner {
+    ~Owner() { release_scratch(); }
+  };
+  if (stack.base != nullptr || !recycling()) return {static_cast<char*>(allocate_block(bytes)), nullptr, nullptr};
+  thread_local const Owner owner;
+  stack.base = stack.top = static_cast<char*>(fresh_block(kScratchStackBytes));
+  return push_scratch(bytes);
+}
 
 size_t whole_lines(size_t bytes) { return round_up(static_cast<int64_t>(bytes), kCacheLine); }
 
@@ -177,26 +181,18 @@ void free_block(void* block) {
 
 void release_idle_memory() {
   Recycler::instance().clear();
-  scratch_stack.release();
+  release_scratch();
 }
 
 size_t recycled_bytes() { return Recycler::instance().bytes(); }
 
-void* push_scratch(size_t bytes) {
+ScratchBlock push_scratch(size_t bytes) {
   ScratchStack& stack = scratch_stack;
-  if (stack.base == nullptr && recycling()) stack.base = static_cast<char*>(fresh_block(kScratchStackBytes));
-  if (stack.base == nullptr || bytes >= kScratchStackBytes - stack.used) return allocate_block(bytes);
+  if (stack.base == nullptr || bytes >= kScratchStackBytes - (stack.top - stack.base))
+    return push_without_room(stack, bytes);
   ++stack.blocks;
-  return stack.base + std::exchange(stack.used, stack.used + whole_lines(bytes));
-}
-
-void pop_scratch(void* block, size_t bytes) {
-  ScratchStack& stack = scratch_stack;
-  const size_t offset = reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(stack.base);
-  if (stack.base == nullptr || offset >= kScratchStackBytes) return recycle_block(block);
-  // A block that ends before a later one, as an optional one may, leaves a gap until the stack is empty.
-  if (offset + whole_lines(bytes) == stack.used) stack.used = offset;
-  if (--stack.blocks == 0) stack.used = 0;
+  char* const begin = std::exchange(stack.top, stack.top + whole_lines(bytes));
+  return {begin, stack.top, &stack};
 }
 
 }  // namespace torch_ext

@@ -28,25 +28,43 @@ size_t recycled_bytes();
 using Buffer = std::shared_ptr<void>;
 inline Buffer make_buffer(int64_t bytes) { return {allocate_block(bytes), free_block}; }
 
-void* push_scratch(size_t bytes);
-void pop_scratch(void* block, size_t bytes);
+// Scopes nest, so a thread's scratch is a stack, whose addresses are still in cache from the scope before.
+struct ScratchStack {
+  char* base = nullptr;
+  char* top = nullptr;
+  size_t blocks = 0;
+};
+
+// It remembers its stack, because a shared library takes a call to find a thread's variable.
+struct ScratchBlock {
+  char* begin;
+  char* end;
+  ScratchStack* stack;  // null for a block from allocate_block
+};
+
+ScratchBlock push_scratch(size_t bytes);
+
+inline void pop_scratch(const ScratchBlock& block) {
+  if (block.stack == nullptr) return recycle_block(block.begin);
+  // A block that ends before a later one, as an optional one may, leaves a gap until the stack is empty.
+  if (block.end == block.stack->top) block.stack->top = block.begin;
+  if (--block.stack->blocks == 0) block.stack->top = block.stack->base;
+}
 
 // Uninitialised working memory for one scope. Each thread reuses its own, which stays in its cache.
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count)
-      : bytes_(checked_product(count, sizeof(T))), data_(static_cast<T*>(push_scratch(bytes_))) {}
-  ~Scratch() { pop_scratch(data_, bytes_); }
+  explicit Scratch(int64_t count) : block_(push_scratch(checked_product(count, sizeof(T)))) {}
+  ~Scratch() { pop_scratch(block_); }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  T* data() const { return data_; }
-  T& operator[](int64_t index) const { return data_[index]; }
+  T* data() const { return reinterpret_cast<T*>(block_.begin); }
+  T& operator[](int64_t index) const { return data()[index]; }
 
  private:
-  size_t bytes_;
-  T* data_;
+  const ScratchBlock block_;
 };
 
 }  // namespace torch_ext

@@ -11,6 +11,10 @@ namespace {
 // Made at a time: enough for the weights to arrive, few enough for L2. Bytes leave room for twice as many.
 constexpr int64_t kStepPixels = 224;
 
+// Few channels take more pixels at a time, since a step costs as much to set up as some dozens of them do to compute.
+constexpr int64_t kMostStepPixels = 1024;  // keeps the tables of rows in L1
+constexpr double kStepShare = 0.25;        // of L2
+
 // Limits on the image after the first layer.
 constexpr int64_t kWidestRow = 1024;        // pixels; a step is at least one row
 constexpr double kWindowRowsShare = 0.75;   // of L2, for the rows under the filter's height
@@ -63,9 +67,9 @@ class Bottleneck final : public Layer {
     const Range rows{bounded(outputs.begin * down.stride - down.padding, 0, down.input), rows_read_by(outputs.end - 1)};
 
     // The ring holds whole steps, so that none wraps around, and the rows before a step that windows still need.
-    const int64_t step = bounded(kStepPixels * (F::kInteger ? 2 : 1) / across.input, 1, larger(1, rows.size()));
-    const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
     const Range channels = expand_.panels().outputs(slice);
+    const int64_t step = bounded(step_pixels(channels) / across.input, 1, larger(1, rows.size()));
+    const int64_t capacity = round_up(smaller(step + reach, larger(1, rows.size())), step);
     const Layout layout = rows_of_scratch(across.input, channels);
     const Scratch<typename F::Input> ring(capacity * layout.strides[kHeight]);
     const auto slot = [&](int64_t row) { return (row - rows.begin) % capacity * layout.strides[kHeight]; };
@@ -91,6 +95,11 @@ class Bottleneck final : public Layer {
 
  private:
   int64_t channels() const { return second_.problem.shape.out_channels; }
+
+  static int64_t step_pixels(Range channels) {
+    const int64_t fitting = share_of_l2(kStepShare) / (channels.size() * int64_t{sizeof(typename F::Input)});
+    return bounded(fitting, kStepPixels * (F::kInteger ? 2 : 1), kMostStepPixels);
+  }
 
   // The depthwise layer's partial last vector overlaps the one before it, so those two must be in one slice.
   int64_t separable_panels() const {

@@ -50,6 +50,7 @@ inline PatchAxis unfolded_axis(const Window& window, Range outputs) {
 // The same without the pixels that no tap reads, where the stride and the dilation have a common factor.
 inline PatchAxis thinned_axis(const Window& window, Range outputs) {
   const PatchAxis all = spanning_axis(window, outputs);
+  if (window.stride == 1 || window.dilation == 1) return all;  // spares each box the divisions
   const int64_t step = std::gcd(window.stride, window.dilation);
   return {all.origin, (all.length - 1) / step + 1, step, 1, 0, window.stride / step, window.dilation / step};
 }

@@ -315,6 +315,15 @@ def test_weights_that_sum_to_zero_cancel_an_offset(target, algorithm):
     assert error(conv(x, w, padding=(0,) * 4), reference_conv(x, w)) < 1e-3
 
 
+@pytest.mark.parametrize("first", [-0.3, 0, 2.3])
+def test_an_offset_is_found_though_the_first_input_differs(target, first):
+    native.force_algorithm("direct")
+    x, w = torch.randn(1, 320, 6, 6) + 100, unit_filter((32, 320, 1, 1))
+    x[:, 0] *= first
+    w[:, 1:] -= w[:, 1:].mean(1, keepdim=True)
+    assert error(conv(x, w, padding=(0,) * 4), reference_conv(x, w)) < 1e-4
+
+
 def test_attention_bears_a_large_bias_of_the_keys(target):
     q, k, v = torch.randn(3, 1, 2, 200, 64)
     q[..., :4] += 30

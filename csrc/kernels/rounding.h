@@ -63,6 +63,21 @@ inline bool are_finite(const float* values, int64_t rows, int64_t columns, int64
   return sum * sum > kLargestShare * static_cast<float>(count) * lane_sum(squares)[0];
 }
 
+constexpr int next_in_block(int lane) { return lane / 4 * 4 + (lane + 1) % 4; }
+
+// Its sum is positive if a row's first values are close to their neighbours, which makes it worth asking has_offset.
+inline Floats likeness(const float* values, int64_t count) {
+  constexpr int kSample = 16;
+  constexpr float kShare = 0.75F;  // of the mean square; below what has_offset asks, and above what a ReLU leaves
+  Floats sum{};
+  unroll<kSample / kLanes<float>>([&](int i) {
+    if (i > 0 && (i + 1) * kLanes<float> > count) return;
+    const Floats x = load<Floats>(values + i * kLanes<float>);
+    sum = fma(x, fma(x, splat<Floats>(-kShare), shuffle<next_in_block>(x, x)), sum);
+  });
+  return sum;
+}
+
 // What paired products need to know of a row, from its vectors of int16.
 struct PairedRow {
   Ints terms{}, raised{};
@@ -70,7 +85,7 @@ struct PairedRow {
   void add(Vec<int16_t> values) {
     const auto units = bits_as<Ints>(values);
     const auto partners = bits_as<Ints>(bits_as<Vec<uint64_t>>(values) >> 32);
-    terms = dot_pairs(terms, units, partners & (lane_indices<Ints>() % kPairPeriod == 0));
+    terms = dot_pairs(terms, units, partners);
     raised |= bits_as<Ints>(values + int16_t{Rounded::kLargestPaired});
   }
   int32_t fits() const { return any(raised & static_cast<int32_t>(0x8000'8000)) ? 0 : -1; }
@@ -90,12 +105,10 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
     });
   });
   const Floats totals = lane_sums(squares);
-  // The mean of a row's first vector tells which rows are worth a search for an offset.
   Ints suspects{};
   if (!job.are_probabilities && job.length >= kWidth) {
-    unroll<Rows>([&](int row) { squares[row] = load<Floats>(rows[row]) * load<Floats>(job.balance); });
-    const Floats heads = lane_sums(squares);
-    suspects = heads * heads * static_cast<float>(2 * job.length) > totals * static_cast<float>(kWidth * kWidth);
+    unroll<Rows>([&](int row) { squares[row] = likeness(rows[row], job.length); });
+    suspects = lane_sums(squares) > 0.0F;
   }
   Floats steps = root_from_above(max(totals, splat<Floats>(kLeastSquares))) * (1 / kRowNorm);
   const Floats scales = 1.0F / steps;
@@ -124,7 +137,7 @@ inline bool round_some_rows(const RoundRowsJob& job, int64_t first) {
 
   if constexpr (Paired) {
     Ints terms[Rows];
-    unroll<Rows>([&](int row) { terms[row] = paired[row].terms; });
+    unroll<Rows>([&](int row) { terms[row] = paired[row].terms & (lane_indices<Ints>() % kPairPeriod == 0); });
     const Ints negated = -lane_sums(terms);
     unroll<Rows>([&](int row) {
       store<int32_t>(output + row * job.output_stride + Rounded::kTerm, negated[row]);

@@ -31,6 +31,21 @@ def test_blocked_products_on_any_thread_count(size):
         assert_near(results[0], a.double() @ b.double())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 17), (5, 64), (256, 127), (257, 129), (700, 1003)])
+def test_one_row_times_a_matrix(target, dtype, depth, columns):
+    a = torch.randn(3, 1, 2 * depth, dtype=dtype)[..., ::2]
+    b = torch.randn(3, depth, columns + 5, dtype=dtype)[..., 2:-3]
+    c = torch.randn(3, 1, columns, dtype=dtype)
+    results = []
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        results.append(ops.baddbmm(c, a, b, beta=0.5, alpha=-2))
+        assert_same(results[-1], results[0])
+    assert_near(results[0], c.double() / 2 - 2 * a.double() @ b.double())
+    assert_near(ops.baddbmm_(c.fill_(float("nan")), a, b, beta=0), a.double() @ b.double())
+
+
 @pytest.mark.parametrize("columns", [3, 40])
 def test_beta_zero_ignores_nan_in_c(columns):
     a, b, c = torch.randn(2, 4, 5), torch.randn(2, 5, columns), torch.full((2, 4, columns), float("nan"))

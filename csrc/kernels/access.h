@@ -34,6 +34,20 @@ struct PartialVector {
   }
 };
 
+// Reads and writes the vectors of a tile's row. `last` says how much of the last one is there.
+template <int Cols, class Last>
+struct RowAccess {
+  Last last;
+  template <class V>
+  V read(const Element<V>* row, int col) const {
+    return col + 1 < Cols ? load<V>(row + col * kLanesOf<V>) : last.template read<V>(row + col * kLanesOf<V>);
+  }
+  template <class V>
+  void write(Element<V>* row, int col, V value) const {
+    col + 1 < Cols ? store(row + col * kLanesOf<V>, value) : last.write(row + col * kLanesOf<V>, value);
+  }
+};
+
 // Calls visit(access, index) for each vector of a run of T. A byte takes the lane of a float.
 template <class T = float, class Visit>
 inline void along(int64_t count, Visit&& visit) {

@@ -39,7 +39,7 @@ inline void weigh_some_scores(const ScoresJob& job, int64_t first) {
   for (int64_t key = 0; key < whole; key += kWidth) unroll<Rows>([&](int row) { note(WholeVector{}, row, key); });
   for (int64_t key = whole; key < end; key += kWidth)
     unroll<Rows>([&](int row) { note(PartialVector{bounded(visible(row) - key, 0, kWidth)}, row, key); });
-  const Floats peak = reduce_lanes(peaks, [](Floats a, Floats b) { return max(a, b); });
+  const Floats peak = lane_maxima(peaks);
   const Floats origin = peak == hidden ? Floats{} : peak;
 
   Floats totals[Rows] = {};

@@ -43,18 +43,4 @@ inline void activate_spilled(Tile<V, Rows, Cols>& tile, const Activation& activa
   tile.each([&](V& y, int row, int col) { y = spilled[row * Cols + col]; });
 }
 
-// Reads and writes the vectors of a tile's row. `last` says how much of the last one is there.
-template <int Cols, class Last>
-struct RowAccess {
-  Last last;
-  template <class V>
-  V read(const Element<V>* row, int col) const {
-    return col + 1 < Cols ? load<V>(row + col * kLanesOf<V>) : last.template read<V>(row + col * kLanesOf<V>);
-  }
-  template <class V>
-  void write(Element<V>* row, int col, V value) const {
-    col + 1 < Cols ? store(row + col * kLanesOf<V>, value) : last.write(row + col * kLanesOf<V>, value);
-  }
-};
-
 }  // namespace torch_ext::TORCH_EXT_TARGET

@@ -68,9 +68,8 @@ inline void round_rotated(const RotateJob& job, int64_t end, V scale) {
       block[i] = x * scaled_signs(i);
     });
     // Other cores hold the output's lines, from the last product that read them.
-    unroll<2>([&](int i) {
-      prefetch<Fetch::for_writing>(job.halves, (job.bytes != nullptr ? end * 5 / 4 : end * 2) + i * 64);
-    });
+    const int64_t written = job.bytes != nullptr ? end * ByteGroups::kBlockBytes / kRotationBlock : end * 2;
+    unroll<2>([&](int i) { prefetch<Fetch::for_writing>(job.halves, written + i * 64); });
     hadamard(block);
     unroll<kBlockVectors>([&](int i) {
       store(job.scratch + end + i * kLanes<float>, block[i]);

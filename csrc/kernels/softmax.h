@@ -1,8 +1,9 @@
 // Softmax along either axis of a matrix. A NaN passes the maximum, and spoils the sum.
 #pragma once
 
-#include "kernels/epilogue_loops.h"
+#include "kernels/access.h"
 #include "kernels/row_jobs.h"
+#include "kernels/tile.h"
 #include "simd/math.h"
 #include "simd/shuffle.h"
 
@@ -22,7 +23,7 @@ inline void softmax_short_rows(const SoftmaxJob& job, int64_t first, auto last) 
     const Floats own = inside(col, x, splat<Floats>(kHidden));
     reduced[row] = col == 0 ? own : max(own, reduced[row]);
   });
-  const Floats peaks = reduce_lanes(reduced, [](Floats a, Floats b) { return max(a, b); });
+  const Floats peaks = lane_maxima(reduced);
   values.each([&](Floats& x, int row, int col) {
     x = inside(col, exact_exp_of_negative(inside(col, x - peaks[row], Floats{})), Floats{});
     reduced[row] = col == 0 ? x : x + reduced[row];

@@ -19,6 +19,7 @@
 #include "kernels/resize.h"
 #include "kernels/rotated.h"
 #include "kernels/rounding.h"
+#include "kernels/row_products.h"
 #include "kernels/saturation.h"
 #include "kernels/softmax.h"
 #include "kernels/sparse_gemm.h"
@@ -56,6 +57,7 @@ template <class T>
 constexpr FloatKernels<T> float_kernels() {
   return {product_kernels<FloatFormat<T>>(std::make_integer_sequence<int, kWinogradTileCount>{}),
           narrow_products<T>,
+          row_products<T>,
           row_dots<T>,
           find_outliers<T>,
           pool_kernels<T>(),

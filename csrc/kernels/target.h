@@ -60,6 +60,7 @@ template <class T>
 struct FloatKernels {
   ProductKernels<FloatFormat<T>> product;
   void (*narrow_products)(const Product<T>&) = nullptr;  // columns fit one vector
+  void (*row_products)(const Product<T>&) = nullptr;     // of one row, and adjacent columns
   void (*row_dots)(const DotsJob<T>&) = nullptr;
   void (*find_outliers)(const OutlierJob<T>&) = nullptr;
   PoolKernels<T> pool;

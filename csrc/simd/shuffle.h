@@ -62,20 +62,23 @@ constexpr int partner(int lane) {
   return lane ^ Distance;
 }
 
-// The sum of all lanes, in every lane.
+// All lanes combined, in every lane.
+template <class V>
+inline V fold_lanes(V value, auto combine) {
+  each_constant<__builtin_ctz(kLanesOf<V>)>(
+      [&](auto i) { value = combine(value, shuffle<partner<1 << decltype(i)::value>>(value, value)); });
+  return value;
+}
+
 template <class V>
 inline V lane_sum(V value) {
-  each_constant<__builtin_ctz(kLanesOf<V>)>(
-      [&](auto i) { value += shuffle<partner<1 << decltype(i)::value>>(value, value); });
-  return value;
+  return fold_lanes(value, [](V a, V b) { return a + b; });
 }
 
 // Of lanes that hold no NaN.
 template <class V>
 inline Element<V> largest_lane(V value) {
-  each_constant<__builtin_ctz(kLanesOf<V>)>(
-      [&](auto i) { value = max(value, shuffle<partner<1 << decltype(i)::value>>(value, value)); });
-  return value[0];
+  return fold_lanes(value, [](V a, V b) { return max(a, b); })[0];
 }
 
 // Within each span of lanes, every second chunk of one vector and then of the other.
@@ -108,6 +111,11 @@ inline V reduce_lanes(V (&values)[Count], auto combine) {
 template <int Count, class V>
 inline V lane_sums(V (&values)[Count]) {
   return reduce_lanes(values, [](V a, V b) { return a + b; });
+}
+
+template <int Count, class V>
+inline V lane_maxima(V (&values)[Count]) {
+  return reduce_lanes(values, [](V a, V b) { return max(a, b); });
 }
 
 // The low 16 bits of each lane of `a`, and then of `b`.

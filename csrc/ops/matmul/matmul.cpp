@@ -25,6 +25,14 @@ Product<T> items_of(Product<T> product, Range items) {
   return product;
 }
 
+template <class T>
+Product<T> columns_of(Product<T> product, Range columns) {
+  product.b.data += columns.begin * product.b.column_stride;
+  product.c.data += columns.begin;
+  product.columns = columns.size();
+  return product;
+}
+
 // Products whose rows fit one vector. The kernel reads a with any strides, and b by rows.
 template <class T>
 void narrow_products(const Context& context, const Product<T>& product) {
@@ -191,11 +199,13 @@ void matmul(const Context& context, const Product<T>& product) {
   const bool by_dots = product.rows <= kMostDotRows && product.depth >= 2 * kernels.lanes &&
                        product.a.column_stride == 1 && product.b.row_stride == 1 && !context.strict &&
                        product.row_bias == nullptr;
+  const bool by_rows =
+      product.rows == 1 && product.b.column_stride == 1 && !context.strict && product.row_bias == nullptr;
   const auto run = [&](const Product<T>& part, Range part_panels) {
-    if (by_dots)
-      return dot_products(context, part,
-                          {panels.columns(part_panels.begin).begin, panels.columns(part_panels.end - 1).end});
+    const Range columns{panels.columns(part_panels.begin).begin, panels.columns(part_panels.end - 1).end};
+    if (by_dots) return dot_products(context, part, columns);
     if (narrow) return narrow_products(context, part);
+    if (by_rows) return context.floats<T>().row_products(columns_of(part, columns));
     WideProducts<T>(context, part).run(part_panels);
   };
   // Threads take whole products while each can have one, and then share the columns or rows of the rest.

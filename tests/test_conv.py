@@ -222,7 +222,7 @@ def test_a_pointwise_filter_multiplies_contiguous_planes_where_they_lie(target, 
 
 @pytest.mark.parametrize(
     ("image", "taps", "stride", "padding", "dilation"),
-    [((9, 9), (5, 5), 2, 2, 1), ((3, 7), (3, 4), 1, 2, 2), ((1, 1), (3, 3), 1, 1, 1), ((4, 3, 3), (3, 2, 2), 2, 1, 1)],
+    [((9, 7), (5, 5), 2, 2, 1), ((3, 7), (3, 4), 1, 2, 2), ((1, 1), (3, 3), 1, 1, 1), ((4, 3, 3), (3, 2, 2), 2, 1, 1)],
 )
 def test_a_large_filter_on_a_tiny_image_is_one_matrix_multiplication(target, image, taps, stride, padding, dilation):
     x = torch.randn(1, 2 * 301, *image)[:, ::2]
@@ -235,6 +235,25 @@ def test_a_large_filter_on_a_tiny_image_is_one_matrix_multiplication(target, ima
         assert native.latest_algorithm() == "matmul"
     assert_same(*results)
     assert_near(results[0], reference_conv(x, w, bias, *window))
+
+
+@pytest.mark.parametrize("outputs", [7, 8, 9, 48, 56, 64, 130, 176])
+def test_a_plain_call_gives_the_bits_of_packed_weights_however_it_cuts_them(target, outputs):
+    native.force_algorithm("direct")
+    x, w = channels_last(torch.randn(1, 19, 7, 7)), torch.randn(outputs, 19, 5, 5)
+    packed = ops.packed_conv2d(x, w, None, [1], [2])
+    assert_near(packed, reference_conv(x, w, padding=(2,)))
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        assert_same(ops.conv2d(x, w, None, 1, 2), packed)
+
+
+@pytest.mark.parametrize("outputs", [64, 176])
+def test_a_plain_winograd_call_recomputes_every_channel_of_a_spoiled_tile(target, outputs):
+    native.force_algorithm("winograd_4x4")
+    x, w = torch.randn(1, 16, 8, 8), torch.randn(outputs, 16, 3, 3)
+    x[0, 3, 1, 1] = float("nan")
+    assert_near(ops.conv2d(x, w, None, 1, 1), reference_conv(x, w, padding=(1,)))
 
 
 def test_a_fused_convolution_with_one_output_runs_as_the_engine_would():

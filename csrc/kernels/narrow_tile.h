@@ -12,11 +12,11 @@ namespace torch_ext::TORCH_EXT_TARGET {
 template <class F, int Cols>
 inline constexpr bool kBroadcastsTwoUnits = Cols == 1 && kLanesOf<Products<F>> == 16;
 
-// Makes the tile the product of `count` runs. `weights` moves past them.
-template <class F, int Rows>
-inline void multiply_two_units(Tile<Products<F>, Rows, 1>& tile, const GemmJob<F>& job,
-                               const typename F::KernelInput* const (&rows)[Rows], const int64_t* runs, int64_t count,
-                               const typename F::Weight*& weights) {
+// Each of the Halves is half of the tile's columns.
+template <int Halves, class F, int Rows>
+inline void multiply_halves(Tile<Products<F>, Rows, 1>& tile, const GemmJob<F>& job,
+                            const typename F::KernelInput* const (&rows)[Rows], const int64_t* runs, int64_t count,
+                            const typename F::Weight*& weights) {
   using V = Products<F>;
   using Pairs = Vec<uint64_t>;
   constexpr int kWidth = kLanesOf<V>;
@@ -27,7 +27,7 @@ inline void multiply_two_units(Tile<Products<F>, Rows, 1>& tile, const GemmJob<F
                           shuffle<zipped<kWidth, kWidth, 1, 1>>(even, odd)};
     unroll<Rows>([&](int row) {
       const V x = in_register(bits_as<V>(read_pair(rows[row])));
-      unroll<2>([&](int half) { halves.at[row][half] = accumulate<F>(halves.at[row][half], x, columns[half]); });
+      unroll<Halves>([&](int half) { halves.at[row][half] = accumulate<F>(halves.at[row][half], x, columns[half]); });
     });
   };
   const int64_t stride = job.weight_stride;
@@ -46,6 +46,15 @@ inline void multiply_two_units(Tile<Products<F>, Rows, 1>& tile, const GemmJob<F
     const auto& [low, high] = halves.at[row];
     tile.at[row][0] = even_lanes(low, high) + odd_lanes(low, high);
   });
+}
+
+// Makes the tile the product of `count` runs. `weights` moves past them.
+template <class F, int Rows>
+inline void multiply_two_units(Tile<Products<F>, Rows, 1>& tile, const GemmJob<F>& job,
+                               const typename F::KernelInput* const (&rows)[Rows], const int64_t* runs, int64_t count,
+                               const typename F::Weight*& weights) {
+  if (2 * job.columns <= kLanesOf<Products<F>>) return multiply_halves<1>(tile, job, rows, runs, count, weights);
+  multiply_halves<2>(tile, job, rows, runs, count, weights);
 }
 
 }  // namespace torch_ext::TORCH_EXT_TARGET

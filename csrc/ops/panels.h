@@ -8,12 +8,13 @@ namespace torch_ext {
 // Cuts columns into panels of nearly equal width, in whole vectors.
 class Panels {
  public:
+  // With `even`, two threads can take as many each, if that leaves a panel two vectors. It changes no bit.
   template <class F>
-  Panels(const ProductKernels<F>& kernels, int64_t columns)
+  Panels(const ProductKernels<F>& kernels, int64_t columns, bool even = false)
       : columns_(columns),
         lanes_(kernels.lanes),
         vectors_(ceil_div(columns, lanes_)),
-        count_(ceil_div(vectors_, kernels.panel_vectors)),
+        count_(count_for(ceil_div(vectors_, kernels.panel_vectors), even)),
         narrow_(vectors_ / larger(count_, 1)),
         wide_panels_(vectors_ - narrow_ * count_) {}
 
@@ -27,6 +28,10 @@ class Panels {
   }
 
  private:
+  int64_t count_for(int64_t fewest, bool even) const {
+    return even && 2 * round_up(fewest, 2) <= vectors_ ? round_up(fewest, 2) : fewest;
+  }
+
   int64_t columns_, lanes_, vectors_, count_;
   int64_t narrow_, wide_panels_;  // the first panels have one vector more than `narrow_`
 };

@@ -18,7 +18,7 @@ class DirectLayer final : public ConvLayer<F> {
 
  public:
   DirectLayer(const Context& context, const ConvProblem<F>& problem)
-      : Base(context, with_rows_joined(problem)), direct_(this->context_, problem_) {
+      : Base(context, with_rows_joined(problem)), direct_(this->context_, problem_, problem.filter.kept == nullptr) {
     this->threads = context.threads.worth(direct_.work()).count;
     BlockRequest request = direct_.block_request();
     // A patch would be copied, or the rows be rounded, paired or searched, again for each task.

@@ -30,12 +30,13 @@ class Direct {
  public:
   using Weights = PanelWeights<Weight, Pack>;
 
-  Direct(const Context& context, const ConvProblem<F>& problem)
+  // With `shares_packing`, heavy weights are cut so that two threads can each pack half, and not as Winograd's are.
+  Direct(const Context& context, const ConvProblem<F>& problem, bool shares_packing = false)
       : context_(context),
         problem_(problem),
         shape_(problem.shape),
         kernels_(context.products<F>()),
-        panels_(kernels_, shape_),
+        panels_(kernels_, shape_, shares_packing && F::kUnit == 1 && has_heavy_weights()),
         run_taps_(taps_per_run(shape_)),
         depth_(packed_depth<F>(shape_, run_taps_)) {
     if constexpr (std::is_same_v<F, Float32>) {
@@ -80,7 +81,7 @@ class Direct {
     constexpr int64_t kThinPixel = 1024;  // multiply-adds
     const int64_t most_pixels = kMostPixels * (depth_ * shape_.out_channels <= kThinPixel ? 4 : 1);
     const Extents outputs = shape_.outputs();
-    const bool heavy = shape_.group_outputs() * shape_.taps() > volume(outputs);
+    const bool heavy = has_heavy_weights();
     // A Xeon's cores are slow to read each other's results. Each had better keep its pixels from layer to layer.
     constexpr int64_t kFewestOwnPixels = 60;
     const bool keeps_pixels = context_.runs_on_xeon() && volume(outputs) >= kFewestOwnPixels * context_.threads.count;
@@ -115,6 +116,7 @@ class Direct {
   }
 
  private:
+  bool has_heavy_weights() const { return shape_.group_outputs() * shape_.taps() > volume(shape_.outputs()); }
   PackingKey key() const { return {&kernels_.gemm, shape_.groups, run_taps_}; }
 
   void prepare_pairs() {

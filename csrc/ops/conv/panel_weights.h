@@ -9,8 +9,8 @@ namespace torch_ext {
 class FilterPanels {
  public:
   template <class F>
-  FilterPanels(const ProductKernels<F>& kernels, const ConvShape& shape)
-      : panels_(kernels, shape.group_outputs()),
+  FilterPanels(const ProductKernels<F>& kernels, const ConvShape& shape, bool even = false)
+      : panels_(kernels, shape.group_outputs(), even),
         groups_(shape.groups),
         group_inputs_(shape.group_inputs()),
         group_outputs_(shape.group_outputs()),

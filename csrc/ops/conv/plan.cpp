@@ -23,8 +23,10 @@ constexpr double kXeonStreamCost = 30;    // the same, from L3 or from memory
 constexpr double kSlowTransformCost = 9;  // of a float point with 16 registers or wide multipliers; any on a Xeon
 constexpr double kTileStagingCost = 14;   // with 16 registers, of staging a pixel and of searching it for outliers
 constexpr double kWideStagingCost = 5;    // the same with 32; twice that beside wide multipliers
+constexpr double kGatherCost = 56;        // the same, element by element
 constexpr double kUnalignedCost = 2;
 constexpr double kNarrowPanelCost = 1.2;  // a multiply that needs a broadcast of its own
+constexpr double kHalfPanelCost = 0.75;   // of up to 8 columns in 16 lanes, which take two units at once
 constexpr double kLaneSumCost = 3;
 constexpr double kPixelCost = 16;     // of finishing a pixel on its own
 constexpr double kTileStartCost = 3;  // for each accumulator
@@ -68,7 +70,10 @@ struct Work {
         outputs(static_cast<double>(request.shape.group_outputs())),
         units(std::ceil(inputs / static_cast<double>(request.unit)) * (int16 ? 0.5 : 1)),
         vectors(std::ceil(outputs / lanes)),
-        multiply((vectors == 1 ? kNarrowPanelCost : 1) * (int16 ? request.pair_cost : 1)),
+        multiply((lanes == 16 && outputs <= 8 ? kHalfPanelCost
+                  : vectors == 1              ? kNarrowPanelCost
+                                              : 1) *
+                 (int16 ? request.pair_cost : 1)),
         finish(kFinishCost * vectors + (request.shape.group_outputs() % request.lanes != 0 ? kPartialFinishCost : 0)) {}
 
   // Of rounding a run of floats, and of what each product with it takes beside its multiplies.
@@ -222,16 +227,19 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double cell = cell_height * static_cast<double>(shape.axes[kWidth].stride);
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
   const bool spills = request.unit == 1 && request.panel_vectors < 4;
-  const double refetch = (phases - 1) * fetch_cost(request, work, weights) / (spills ? 1 : 4);
+  // Each phase fetches the weights again. With 16 registers, only its own multiplies hide some of that.
+  const double fetch = fetch_cost(request, work, weights);
+  const double hidden = spills ? std::min(fetch, tiles / phases * weights * work.multiply) : fetch;
+  const double refetch = (phases - 1) * (fetch - hidden * 3 / 4);
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const bool is_wide = request.unit == 1 && request.multiplies_wide;
   const double transform = spills || is_wide || request.runs_on_xeon ? kSlowTransformCost : kTransformCost;
   // Phases are gathered pixel by pixel and, from the planes that a plain call usually has, element by element.
-  const double gathering = phases == 1 ? 1 : request.weights_kept ? 2 : 4;
-  const double staging = spills              ? kTileStagingCost * gathering
-                         : request.unit == 1 ? kWideStagingCost * (is_wide ? 2 : 1)
-                                             : 0;
+  const double staging = request.unit > 1                      ? 0
+                         : phases > 1 && !request.weights_kept ? kGatherCost
+                         : spills                              ? kTileStagingCost * (phases > 1 ? 2 : 1)
+                                                               : kWideStagingCost * (is_wide ? 2 : 1);
   const double live = work.int16 ? 1 : WinogradTiling(shape, tile).live_share();
   return product_cost(request, work, tiles * live, weights) + refetch +
          calls * (shape.groups == 1 ? kCallCost : kGroupCallCost) +

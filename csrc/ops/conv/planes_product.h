@@ -55,7 +55,8 @@ bool multiply_pointwise(const Context& context, const ConvProblem<FloatFormat<T>
 // A wider one takes a copy of them for each tap (im2col). On one tiny image, that is far less to copy than the weights.
 template <class T>
 bool multiply_unfolded(const Context& context, const ConvProblem<FloatFormat<T>>& problem) {
-  constexpr int64_t kMostPixels = 32;            // more repay the packing of the weights
+  // More pixels repay the packing of the weights. With 8 lanes, a fourth vector of them already does.
+  const int64_t most_pixels = context.floats<T>().product.lanes == 8 ? 24 : 32;
   constexpr int64_t kFewestWeights = 512 << 10;  // fewer are packed from L2, which is cheap
   const ConvShape& shape = problem.shape;
   const int64_t pixels = volume(shape.outputs()), taps = shape.taps();
@@ -63,7 +64,7 @@ bool multiply_unfolded(const Context& context, const ConvProblem<FloatFormat<T>>
   if (shape.groups != 1 || shape.axes[kBatch].input != 1 || !has_planes(filter, shape.filter()) ||
       filter.channel_stride != taps)
     return false;
-  if (taps == 1 || pixels > smaller(kMostPixels, shape.out_channels)) return false;
+  if (taps == 1 || pixels > smaller(most_pixels, shape.out_channels)) return false;
   if (shape.out_channels * shape.in_channels * taps < kFewestWeights) return false;
   const Scratch<T> unfolded(shape.in_channels * taps * pixels);
   const Layout layout{dense_strides(shape.outputs(), 1), taps * pixels};

@@ -7,7 +7,7 @@ namespace {
 
 // With this many tasks for each thread, one more or less does not matter.
 constexpr int64_t kPlentyOfTasks = 16;
-// What repeating the input's or the weights' reading in a second thread is taken to cost.
+// What repeating the input's or the weights' reading in each further thread is taken to cost.
 constexpr double kSharingPenalty = 0.08;
 
 }  // namespace
@@ -23,7 +23,7 @@ Blocks::Blocks(const BlockRequest& request, int64_t threads)
   }
   if (threads == 1 || tasks() >= kPlentyOfTasks * threads) return;
 
-  // Cut one axis, or the columns, a little finer, whichever balances the threads best.
+  // Cut one axis, the columns or both a little finer, whichever balances the threads best.
   const Blocks natural = *this;
   double best = imbalance(threads);
   const auto consider = [&](const Blocks& candidate, double penalty) {
@@ -35,14 +35,19 @@ Blocks::Blocks(const BlockRequest& request, int64_t threads)
   };
   const bool one_slice_each = slices_ % threads == 0;
   if (request.heavy_weights && !one_slice_each) best += kSharingPenalty;
-  for (const int axis : {kBatch, kDepth, kHeight, kWidth}) {
-    Blocks finer = natural;
-    finer.parts_[axis] = smaller(extents_[axis], round_up(natural.parts_[axis], threads));
-    consider(finer, (request.heavy_weights ? kSharingPenalty : 0) + 0.01 * (axis + 1));
+  for (int64_t slices = 1; slices <= threads; ++slices) {
+    if (threads % slices != 0) continue;
+    const int64_t parts = threads / slices;
+    const double penalty = kSharingPenalty * static_cast<double>((request.heavy_weights ? parts : slices) - 1);
+    Blocks sliced = natural;
+    sliced.slices_ = smaller(columns_, round_up(natural.slices_, slices));
+    if (parts == 1) consider(sliced, penalty);
+    for (int axis = kBatch; parts > 1 && axis < kAxes; ++axis) {
+      Blocks finer = sliced;
+      finer.parts_[axis] = smaller(extents_[axis], round_up(natural.parts_[axis], parts));
+      consider(finer, penalty + 0.01 * (axis + 1));
+    }
   }
-  Blocks sliced = natural;
-  sliced.slices_ = smaller(columns_, round_up(natural.slices_, threads));
-  consider(sliced, request.heavy_weights ? 0 : kSharingPenalty);
   const int64_t wanted = smaller(request.wanted_tasks, kPlentyOfTasks * threads);
   while (2 * tasks() <= wanted && columns_ % (2 * slices_ * pieces_ * request.column_step) == 0) pieces_ *= 2;
 }

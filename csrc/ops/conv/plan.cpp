@@ -227,10 +227,10 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const double cell = cell_height * static_cast<double>(shape.axes[kWidth].stride);
   const double input_vectors = cell_height * std::ceil(work.groups * cell_row / work.lanes);
   const bool spills = request.unit == 1 && request.panel_vectors < 4;
-  // Each phase fetches the weights again. With 16 registers, only its own multiplies hide some of that.
+  // Each phase fetches the weights again. With 16 registers, no more of that is hidden than its multiplies last.
   const double fetch = fetch_cost(request, work, weights);
-  const double hidden = spills ? std::min(fetch, tiles / phases * weights * work.multiply) : fetch;
-  const double refetch = (phases - 1) * (fetch - hidden * 3 / 4);
+  const double hidden = spills ? std::min(fetch, tiles / phases * weights * work.multiply) * 3 / 4 : fetch * 7 / 8;
+  const double refetch = (phases - 1) * (fetch - hidden);
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));
   const bool is_wide = request.unit == 1 && request.multiplies_wide;

@@ -229,7 +229,8 @@ double winograd_cost(const PlanRequest& request, const Work& work, const Winogra
   const bool spills = request.unit == 1 && request.panel_vectors < 4;
   // Each phase fetches the weights again. With 16 registers, no more of that is hidden than its multiplies last.
   const double fetch = fetch_cost(request, work, weights);
-  const double hidden = spills ? std::min(fetch, tiles / phases * weights * work.multiply) * 3 / 4 : fetch * 7 / 8;
+  const double share = !spills && request.weights_kept ? 7.0 / 8 : 3.0 / 4;
+  const double hidden = share * (spills ? std::min(fetch, tiles / phases * weights * work.multiply) : fetch);
   const double refetch = (phases - 1) * (fetch - hidden);
   const double calls =
       work.groups * phases * points * std::ceil(work.vectors / static_cast<double>(request.panel_vectors));

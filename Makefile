@@ -50,9 +50,9 @@ test-matrix: .venv/ready
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 RESULTS := build/benchmarks
 TOO_SLOW_AT_BATCH_8 := vae_decoder|upscaler|vocoder|crnn|vit_b_16|whisper_encoder|swin_t
-AT_BATCH_8 := resnet18|resnet50|mobilenet_v2|mobilenet_v3_large|yolo11n|dinov2_small|minilm
 # OpenVINO crashes when it compiles Swin-T in int8.
 networks = networks --no-inductor --filter '^network (?!.*(batch 8|others|trained|int8 attention swin_t))$(1)' --rounds 5
+networks_at_batch_8 = networks --no-inductor --filter '^network (?!.*(others|$(TOO_SLOW_AT_BATCH_8))).*batch 8' --rounds 3
 
 bench: build .venv/peers
 	$(BENCH) $(ARGS)
@@ -60,7 +60,7 @@ bench: build .venv/peers
 # Measures what docs/performance_tables.md shows, and rewrites its tables.
 bench-manual: build .venv/peers
 	$(BENCH) $(call networks,) --output $(RESULTS)/networks
-	$(BENCH) networks --no-inductor --filter '^network float32 .*batch 8 ($(AT_BATCH_8))$$' --rounds 3 --output $(RESULTS)/networks-batch-8
+	$(BENCH) $(networks_at_batch_8) --output $(RESULTS)/networks-batch-8
 	$(BENCH) --output $(RESULTS)/operators
 	$(BENCH).precisions
 	$(BENCH) libraries --rounds 5 --output $(RESULTS)/libraries
@@ -84,7 +84,7 @@ bench-manual-avx2: build .venv/peers
 
 bench-manual-xeon: build .venv/peers
 	$(BENCH) $(call networks,) --output $(RESULTS)/networks-xeon
-	$(BENCH) networks --no-inductor --filter '^network (?!.*(others|$(TOO_SLOW_AT_BATCH_8))).*batch 8' --rounds 3 --output $(RESULTS)/networks-xeon-batch-8
+	$(BENCH) $(networks_at_batch_8) --output $(RESULTS)/networks-xeon-batch-8
 	$(BENCH) encoders --rounds 5 --output $(RESULTS)/encoders-xeon
 	$(BENCH) sweep --rounds 3 --output $(RESULTS)/sweep-xeon
 	$(BENCH).manual

@@ -18,6 +18,7 @@ def clean_settings():
     yield
     native.force_target("")
     native.force_algorithm("")
+    native.force_chaining("")
     torch_ext.set_strict(False)
     torch.set_num_threads(threads)
 

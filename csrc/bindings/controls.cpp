@@ -78,6 +78,7 @@ std::vector<TimedStage> stop_timing() { return torch_ext::stop_timing(); }
 
 void force_target(const std::string& name) { torch_ext::force_target(name); }
 void force_algorithm(const std::string& name) { torch_ext::force_algorithm(name); }
+void force_chaining(const std::string& name) { torch_ext::force_chaining(name); }
 void guard_outputs(const std::string& side) { torch_ext::guard_outputs(side); }
 std::string latest_algorithm() { return torch_ext::latest_algorithm(); }
 

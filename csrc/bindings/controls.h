@@ -53,6 +53,7 @@ std::vector<LoggedOperator> take_logged_operators();
 // For tests and benchmarks.
 void force_target(const std::string& name);
 void force_algorithm(const std::string& name);
+void force_chaining(const std::string& name);
 void guard_outputs(const std::string& side);
 std::vector<std::string> algorithms();
 std::string latest_algorithm();

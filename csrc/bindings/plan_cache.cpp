@@ -108,7 +108,7 @@ Cache& cache() {
 
 PlanKey key_of(const Context& context) {
   return {std::bit_cast<intptr_t>(context.target), context.threads.count, context.strict ? 1 : 0,
-          std::bit_cast<intptr_t>(context.forced_algorithm)};
+          std::bit_cast<intptr_t>(context.forced_algorithm), static_cast<int64_t>(context.chaining)};
 }
 
 PlanKey key_of(const Context& context, at::TensorList inputs, at::IntArrayRef sizes, at::IntArrayRef capacities) {

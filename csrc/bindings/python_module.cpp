@@ -75,6 +75,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("force_target", force_target);
   module.def("force_algorithm", force_algorithm);
+  module.def("force_chaining", force_chaining);
   module.def("guard_outputs", guard_outputs);
   module.def("algorithms", algorithms);
   module.def("latest_algorithm", latest_algorithm);

@@ -26,7 +26,7 @@ struct Stage {
   int64_t serial = 0;     // how many were added before it
 
   // For profiles.
-  PerDimension<const Operator*> operators = {};
+  std::vector<const Operator*> operators = {};
   Dims from = {}, to = {};
   double flops = 0;  // of the direct method
   double bytes = 0;  // that it must read and write

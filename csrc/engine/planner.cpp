@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "engine/depth_first.h"
 #include "engine/schedule.h"
 #include "ops/elementwise/strided_copy.h"
 
@@ -52,7 +53,6 @@ Plan& Planner::run(const Call& call) {
   }
   for (size_t index = 0; index < plan_.outputs.size(); ++index)
     output_copies_.push_back(additions_of([&] { copy_to_output(index); }));
-  schedule(plan_);
   return plan_;
 }
 
@@ -244,7 +244,10 @@ Signature signature_of(const Call& call, std::span<const Tensor> constants) {
 
 Plan make_plan(const Context& context, const Program& program, const Call& call, const Constants& constants) {
   const Shapes shapes(program, signature_of(call, constants.tensors));
-  return std::move(Planner(context, program, shapes, constants).run(call));
+  Plan plan = std::move(Planner(context, program, shapes, constants).run(call));
+  fuse_depth_first(context, plan);
+  schedule(plan);
+  return plan;
 }
 
 }  // namespace torch_ext::engine

@@ -13,7 +13,7 @@ class Planner {
  public:
   Planner(const Context& context, const Program& program, const Shapes& shapes, const Constants& constants);
 
-  Plan& run(const Call& call);
+  Plan& run(const Call& call);  // the plan has yet to be scheduled
 
   const Context& context() const { return context_; }
   const Program::Source& source(Value value) const { return program_.values[value]; }

@@ -20,7 +20,7 @@ ResizablePlan::ResizablePlan(const Context& context, const Program& program, con
       shapes_(program, signature_of(call, constants_.tensors)),
       planner_(context, program, shapes_, constants_),
       inputs_(call.inputs) {
-  planner_.run(call);
+  schedule(planner_.run(call));
   places_.resize(plan().stages.size());
   for (int64_t place = 0; place < std::ssize(places_); ++place) places_[plan().stages[place].serial] = place;
 }

@@ -31,17 +31,6 @@ void pair_small_stages(std::vector<Stage>& stages) {
   }
 }
 
-// For each buffer, the stages from its first writer to its last user.
-std::vector<Range> lifetimes(const Plan& plan) {
-  std::vector<Range> lives(plan.first_temporary() + plan.temporaries.size(), {INT64_MAX, 0});
-  for (int64_t index = 0; index < std::ssize(plan.stages); ++index) {
-    const auto use = [&](int64_t buffer) { lives[buffer] = {smaller(lives[buffer].begin, index), index + 1}; };
-    plan.stages[index].each_read(use);
-    use(plan.stages[index].output.buffer);
-  }
-  return lives;
-}
-
 // Gives out the lowest free offset, so that layer after layer reuses the same few, warm addresses.
 class ArenaLayout {
  public:
@@ -91,6 +80,16 @@ class ArenaLayout {
 };
 
 }  // namespace
+
+std::vector<Range> lifetimes(const Plan& plan) {
+  std::vector<Range> lives(plan.first_temporary() + plan.temporaries.size(), {INT64_MAX, 0});
+  for (int64_t index = 0; index < std::ssize(plan.stages); ++index) {
+    const auto use = [&](int64_t buffer) { lives[buffer] = {smaller(lives[buffer].begin, index), index + 1}; };
+    plan.stages[index].each_read(use);
+    use(plan.stages[index].output.buffer);
+  }
+  return lives;
+}
 
 void schedule(Plan& plan) {
   pair_small_stages(plan.stages);

@@ -4,6 +4,9 @@
 
 namespace torch_ext::engine {
 
+// For each buffer, the stages from its first writer to its last user.
+std::vector<Range> lifetimes(const Plan& plan);
+
 // Orders the stages, and then lays out the arena.
 void schedule(Plan& plan);
 

@@ -7,12 +7,16 @@
 
 namespace torch_ext {
 
+// Which layers a plan runs depth first.
+enum class Chaining : uint8_t { by_cost, never, always };
+
 // What a driver runs with. It is read once per call, so a change of settings never splits one.
 struct Context {
   const Target* target = nullptr;
   Threads threads;
   bool strict = false;
   const char* forced_algorithm = nullptr;  // for tests; ignored where it cannot serve the shape
+  Chaining chaining = Chaining::by_cost;   // for tests and benchmarks
 
   // Beside such multiplies, fetching weights and skipping zeros cost more.
   bool multiplies_wide() const { return target->isa >= Isa::avx512 && cpu_has_wide_multipliers(); }

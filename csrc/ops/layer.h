@@ -2,9 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "ops/context.h"
+#include "ops/row_geometry.h"
 
 namespace torch_ext {
 
@@ -14,6 +16,7 @@ struct Buffers {
   const void* residual = nullptr;
   const void* gate = nullptr;  // a float for each image and channel
   void* output = nullptr;
+  bool input_in_cache = false, output_in_cache = false;  // and so not worth prefetching
 };
 
 // It holds its plan and its packed weights, and borrows the plain ones.
@@ -27,6 +30,10 @@ class Layer {
   // Tasks may run in any order, on any threads, and for several calls at once. None checks anything or takes a lock.
   virtual void run(int64_t task, const Buffers& buffers) const = 0;
 
+  // A layer that has a geometry can also make any whole tiles of its rows, on one thread, with the same bits.
+  virtual std::optional<RowGeometry> row_geometry() const { return std::nullopt; }
+  virtual void run_rows(Range, const Buffers&) const {}
+
   void keep_alive(std::shared_ptr<const void> borrowed) { borrowed_.push_back(std::move(borrowed)); }
 
   int64_t tasks = 1;
@@ -39,18 +46,24 @@ class Layer {
 };
 using Prepared = std::unique_ptr<Layer>;
 
-// A layer of `count` like items, such as rows, of which each thread takes one range: work(range, buffers).
+// A layer of `count` like items, of which each thread takes one range: work(range, buffers). It may have a geometry
+// whose rows are those items.
 template <class Work>
-Prepared split_layer(const Context& context, const char* name, int64_t count, double vector_operations, Work work) {
+Prepared split_layer(const Context& context, const char* name, int64_t count, double vector_operations, Work work,
+                     std::optional<RowGeometry> rows = std::nullopt) {
   struct Split final : Layer {
     Split(int64_t count, Work work) : count(count), work(std::move(work)) {}
     void run(int64_t task, const Buffers& buffers) const override { work(even_part(count, tasks, task), buffers); }
+    std::optional<RowGeometry> row_geometry() const override { return rows; }
+    void run_rows(Range items, const Buffers& buffers) const override { work(items, buffers); }
+    std::optional<RowGeometry> rows;
     int64_t count;
     Work work;
   };
   auto layer = std::make_unique<Split>(count, std::move(work));
   layer->tasks = layer->threads = bounded(count, 1, context.threads.worth(vector_operations).count);
   layer->algorithm = name;
+  layer->rows = std::move(rows);
   return layer;
 }
 

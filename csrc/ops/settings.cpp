@@ -35,12 +35,13 @@ std::atomic<bool>& strict() {
 
 std::atomic<const Target*> forced_target{nullptr};
 std::atomic<const char*> forced_algorithm{nullptr};
+std::atomic<Chaining> chaining{Chaining::by_cost};
 
 }  // namespace
 
 Context current_context(Threads threads) {
   const Target* forced = forced_target;
-  return {forced != nullptr ? forced : default_target(), threads, strict(), forced_algorithm};
+  return {forced != nullptr ? forced : default_target(), threads, strict(), forced_algorithm, chaining};
 }
 
 void set_strict(bool on) { strict() = on; }
@@ -58,6 +59,12 @@ void force_algorithm(const std::string& name) {
   const auto found = std::find(names.begin(), names.end(), name);
   if (!name.empty() && found == names.end()) throw std::invalid_argument("torch_ext: no algorithm is called " + name);
   forced_algorithm = name.empty() ? nullptr : *found;
+}
+
+void force_chaining(const std::string& name) {
+  if (!name.empty() && name != "never" && name != "always")
+    throw std::invalid_argument("torch_ext: chaining must be 'never', 'always' or '', got '" + name + "'");
+  chaining = name.empty() ? Chaining::by_cost : name == "never" ? Chaining::never : Chaining::always;
 }
 
 }  // namespace torch_ext

@@ -1,4 +1,4 @@
-// Process-wide choices: the target, strict mode, and the algorithm that a test forces.
+// Process-wide choices: the target, strict mode, and what a test forces.
 #pragma once
 
 #include <string>
@@ -15,5 +15,6 @@ void set_strict(bool on);
 // For tests and benchmarks. "" restores the default.
 void force_target(const std::string& name);
 void force_algorithm(const std::string& name);
+void force_chaining(const std::string& name);  // "never" or "always"
 
 }  // namespace torch_ext

@@ -161,6 +161,9 @@ void check_threads(Network& network, std::string_view text, const Dims& sizes) {
   const Threads alone{1, on_one_thread};
   const Threads team{3, on_real_threads};
   const auto expected = results(network.plan(program, input, alone), input, alone, false);
+  force_chaining("always");
+  expect(results(network.plan(program, input, team), input, team, false) == expected, "chains of layers");
+  force_chaining("");
   Plan plan = network.plan(program, input, team);
   expect(results(plan, input, {3, on_one_thread}, true) == expected, "fewer threads than asked for");
   auto other_caller = std::async(std::launch::async, [&] { return results(plan, input, team, true); });

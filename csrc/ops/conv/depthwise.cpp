@@ -1,6 +1,7 @@
 #include "ops/conv/depthwise.h"
 
 #include "ops/conv/algorithms.h"
+#include "ops/conv/conv_rows.h"
 #include "ops/conv/patch.h"
 
 namespace torch_ext {
@@ -44,17 +45,30 @@ class DepthwiseLayer final : public ConvLayer<F> {
     this->tasks = blocks_.tasks();
   }
 
+  std::optional<RowGeometry> row_geometry() const override { return conv_geometry<F>(problem_, row_axis(shape_), 0); }
+
+  void run_rows(Range rows, const Buffers& buffers) const override {
+    each_block_of_rows(block_request<F>(problem_, lanes_), row_axis(shape_), rows, [&](const Box& box, Range slice) {
+      compute(box, slice, source_for<F>(problem_, buffers.inputs[0]), epilogue_for<F>(problem_, buffers),
+              buffers.output_in_cache);
+    });
+  }
+
  private:
   void compute(int64_t task, const typename Base::Input& input, const typename F::Epilogue& epilogue) const override {
-    const Box box = blocks_.box(task);
+    compute(blocks_.box(task), blocks_.slice(task), input, epilogue, false);
+  }
+
+  void compute(const Box& box, Range vectors, const typename Base::Input& input, const typename F::Epilogue& epilogue,
+               bool output_in_cache) const {
     // A partial last vector overlaps the one before it, so it always joins that one's slice.
-    const Range vectors = blocks_.slice(task);
     const int64_t all = shape_.in_channels;
     const Range channels{vectors.begin * lanes_, vectors.end == all / lanes_ ? all : vectors.end * lanes_};
     const auto read = [&](const Windows& windows, const typename F::Input* pixels, const Extents& strides) {
-      depthwise_.compute(box, channels, windows, strides[kWidth],
-                         {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)},
-                         [&](const Extents& at) { return pixels + offset_of(at, strides); });
+      depthwise_.compute(
+          box, channels, windows, strides[kWidth],
+          {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides), output_in_cache},
+          [&](const Extents& at) { return pixels + offset_of(at, strides); });
     };
     if (reads_in_place(input))
       return read(depthwise_.windows_of(box), input.data + channels.begin, input.layout.strides);

@@ -1,6 +1,7 @@
 #include "ops/conv/direct.h"
 
 #include "ops/conv/algorithms.h"
+#include "ops/conv/conv_rows.h"
 
 namespace torch_ext {
 namespace {
@@ -32,6 +33,20 @@ class DirectLayer final : public ConvLayer<F> {
     blocks_ = Blocks(request, this->threads);
     this->tasks = blocks_.tasks();
     weights_.emplace(direct_.weights(blocks_.boxes() <= smaller(this->threads, kPrivatePackings)));
+  }
+
+  std::optional<RowGeometry> row_geometry() const override {
+    return conv_geometry<F>(problem_, row_axis(problem_.shape), direct_.weight_bytes());
+  }
+
+  void run_rows(Range rows, const Buffers& buffers) const override {
+    const typename F::Epilogue epilogue = epilogue_for<F>(problem_, buffers);
+    each_block_of_rows(direct_.block_request(), row_axis(problem_.shape), rows, [&](const Box& box, Range slice) {
+      direct_.compute(
+          box, slice, *weights_, source_for<F>(problem_, buffers.inputs[0]),
+          {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides), buffers.output_in_cache},
+          buffers.input_in_cache);
+    });
   }
 
  private:

@@ -58,6 +58,8 @@ class Direct {
     return vectors * static_cast<double>(depth_) / F::kUnit * static_cast<double>(volume(shape_.outputs()) + kLoadCost);
   }
 
+  int64_t weight_bytes() const { return panels_.padded_columns() * depth_ * (rounded_ ? 2 : int64_t{sizeof(Weight)}); }
+
   // Only weights that are kept are searched for infinities, and so only they skip zeros.
   Weights weights(bool used_once) const {
     Filter filter = problem_.filter;

@@ -1,6 +1,7 @@
 // Winograd convolution, one box of tiles at a time: transform its input, multiply at each point of the
 // tile, and transform back.
 #include "ops/conv/algorithms.h"
+#include "ops/conv/conv_rows.h"
 #include "ops/conv/output_block.h"
 #include "ops/conv/panel_weights.h"
 #include "ops/conv/plan.h"
@@ -47,19 +48,18 @@ class WinogradConv final : public ConvLayer<F> {
     const int64_t phases = volume(tiling_.phases);
     const Threads threads = context_.threads.worth(static_cast<double>(weight_count) / F::kUnit / products_.lanes *
                                                    static_cast<double>(volume(tiling_.tiles) * phases));
-    const int64_t weight_bytes = problem.int16 ? sizeof(int16_t) : sizeof(Weight);
-    const bool streamed = weight_count * weight_bytes > share_of_l2(kSmallWeightsShare);
+    weight_bytes_ = weight_count * (problem.int16 ? 2 : int64_t{sizeof(Weight)});
+    const bool streamed = weight_bytes_ > share_of_l2(kSmallWeightsShare);
     // Weights that far outweigh a small image are better read once, by threads that share the image.
     const int64_t tiles = volume(tiling_.tiles);
     const int64_t many = tiles <= 2 * kManyTiles && shape_.group_outputs() >= 2 * tiles ? 2 * kManyTiles : kManyTiles;
-    blocks_ =
-        Blocks({.extents = tiling_.tiles,
+    request_ = {.extents = tiling_.tiles,
                 .size = (streamed ? many : kFewTiles) * products_.panel_vectors * products_.lanes / panels_.widest(),
                 .rows = tiling_.pieces[kHeight],
                 .planes = tiling_.pieces[kDepth] > 1 ? kWinogradPlanes : 1,
                 .columns = panels_.count(),
-                .heavy_weights = streamed && shape_.group_outputs() > tiles},
-               phases % threads.count == 0 ? 1 : threads.count);
+                .heavy_weights = streamed && shape_.group_outputs() > tiles};
+    blocks_ = Blocks(request_, phases % threads.count == 0 ? 1 : threads.count);
     this->threads = threads.count;
     this->tasks = blocks_.tasks() * phases;
     const PackingKey key{.kernel = &kernels_, .groups = shape_.groups, .cell = tiling_.cell};
@@ -73,11 +73,36 @@ class WinogradConv final : public ConvLayer<F> {
     }
   }
 
+  // A tile reads all the taps of its pieces, also those whose weights are zeros.
+  std::optional<RowGeometry> row_geometry() const override {
+    if (volume(tiling_.phases) > 1 || shape_.axes[row_axis(shape_)].dilation > 1) return std::nullopt;
+    const int axis = row_axis(shape_);
+    const WinogradAxis& kind = tiling_.axes[axis];
+    std::optional<RowGeometry> rows = conv_geometry<F>(problem_, axis, weight_bytes_);
+    if (rows) {
+      rows->tile = kind.outputs;
+      rows->window.taps = ((tiling_.pieces[axis] - 1) * kind.outputs + kind.taps) * tiling_.cell[axis];
+    }
+    return rows;
+  }
+
+  void run_rows(Range rows, const Buffers& buffers) const override {
+    const int axis = row_axis(shape_);
+    const RowGeometry tiled{.window = shape_.axes[axis], .tile = tiling_.axes[axis].outputs, .input_bytes = {}};
+    each_block_of_rows(
+        request_, axis, {tiled.tile_of(rows.begin), tiled.tile_of(rows.end - 1) + 1}, [&](const Box& box, Range slice) {
+          compute(0, box, slice, source_for<F>(problem_, buffers.inputs[0]), epilogue_for<F>(problem_, buffers));
+        });
+  }
+
  private:
   void compute(int64_t task, const Input& input, const Epilogue& epilogue) const override {
     const int64_t index = task % blocks_.tasks();
-    const std::optional<Block> block =
-        tiling_.block(task / blocks_.tasks(), blocks_.box(index), blocks_.slice(index), problem_.output);
+    compute(task / blocks_.tasks(), blocks_.box(index), blocks_.slice(index), input, epilogue);
+  }
+
+  void compute(int64_t phase, const Box& box, Range slice, const Input& input, const Epilogue& epilogue) const {
+    const std::optional<Block> block = tiling_.block(phase, box, slice, problem_.output);
     if (!block) return;
     const int64_t groups = panels_.group(block->slice.end - 1) + 1 - panels_.group(block->slice.begin);
     const Scratch<bool> uneven(volume(extents_of(block->box)) * groups);
@@ -237,6 +262,8 @@ class WinogradConv final : public ConvLayer<F> {
   const int64_t run_length_, point_depth_;
   const bool paired_;
   const int unpaired_point_;
+  int64_t weight_bytes_ = 0;
+  BlockRequest request_;
   Blocks blocks_;
   std::optional<PanelWeights<Weight, WinogradFilter<F>>> weights_;
   std::optional<RoundedFilter> rounded_;  // in their place

@@ -47,6 +47,17 @@ Pass flat_pass(const Context& context, Elementwise problem, int64_t rows, int64_
   return {context, problem};
 }
 
+// A row is `length` elements of each operand if that is given, and else a pixel.
+RowGeometry geometry_of(const Elementwise& problem, int64_t rows, std::optional<int64_t> length = std::nullopt) {
+  const auto bytes = [&](int64_t stride, const std::optional<Quantization>& quantization) {
+    return length.value_or(stride) * (quantization ? 1 : int64_t{sizeof(float)});
+  };
+  std::vector<int64_t> input_bytes;
+  for (const ElementwiseInput& input : problem.inputs) input_bytes.push_back(bytes(input.stride, input.quantization));
+  return pointwise_rows(rows, std::move(input_bytes), bytes(problem.output_stride, problem.residual_quantization),
+                        bytes(problem.output_stride, problem.output_quantization));
+}
+
 }  // namespace
 
 Pass::Pass(const Context& context, Elementwise problem) : target_(context.target), problem_(std::move(problem)) {
@@ -175,8 +186,9 @@ Prepared prepare_elementwise(const Context& context, const Elementwise& problem)
   const int64_t elements = pixels * pass.channels();
   const double work = static_cast<double>(elements) * kOperationsPerElement;
   if (!is_flat(problem)) {
-    return split_layer(context, "elementwise", pixels, work,
-                       [pass](Range range, const Buffers& buffers) { pass.run(buffers, range); });
+    return split_layer(
+        context, "elementwise", pixels, work, [pass](Range range, const Buffers& buffers) { pass.run(buffers, range); },
+        geometry_of(problem, pixels));
   }
   // Channels are all alike, so long rows replace them, and one short row takes what is left.
   const int64_t rows = ceil_div(elements, kFlatRow);
@@ -186,7 +198,7 @@ Prepared prepare_elementwise(const Context& context, const Elementwise& problem)
     whole.run(buffers, {range.begin, smaller(range.end, rows - 1)});
     if (range.end == rows) last.run(buffers, {rows - 1, rows});
   };
-  return split_layer(context, "elementwise", rows, work, run);
+  return split_layer(context, "elementwise", rows, work, run, geometry_of(problem, rows, kFlatRow));
 }
 
 }  // namespace torch_ext

@@ -63,7 +63,10 @@ Prepared prepare_row_norm(const Context& context, const NormJob& job) {
     kernel(part);
   };
   const double work = static_cast<double>(job.rows.end * job.columns) * kOperationsPerElement;
-  return split_layer(context, "norm", job.rows.end, work, normalize);
+  constexpr int64_t kBytes = sizeof(float);
+  return split_layer(context, "norm", job.rows.end, work, normalize,
+                     pointwise_rows(job.rows.end, {job.input_stride * kBytes}, job.output_stride * kBytes,
+                                    job.output_stride * kBytes));
 }
 
 Prepared prepare_planar_group_norm(const Context& context, const GroupNorm& norm) {

@@ -13,6 +13,14 @@ double pooling_work(const PoolJob<T>& job) {
 }
 
 template <class T>
+RowGeometry pooling_rows(const PoolJob<T>& job, int64_t output_element_bytes) {
+  return {.images = job.images,
+          .window = job.vertical,
+          .input_bytes = {job.horizontal.input * job.input_stride * int64_t{sizeof(T)}},
+          .output_bytes = job.horizontal.output * job.output_stride * output_element_bytes};
+}
+
+template <class T>
 const PoolKernels<T>& pool_kernels(const Context& context) {
   if constexpr (std::is_same_v<T, int8_t>) {
     return context.target->common->pool_int8;
@@ -37,7 +45,8 @@ Prepared prepare_max_pool(const Context& context, const PoolJob<T>& job) {
     part.rows = rows;
     kernel(part);
   };
-  return split_layer(context, "max_pool", job.images * job.vertical.output, pooling_work(job), pool_rows);
+  return split_layer(context, "max_pool", job.images * job.vertical.output, pooling_work(job), pool_rows,
+                     pooling_rows(job, sizeof(T)));
 }
 
 // Channels-last.
@@ -61,7 +70,8 @@ Prepared prepare_average_pool(const Context& context, const PoolJob<T>& job, con
       kernels->average_bytes(part, into);
     }
   };
-  return split_layer(context, "average", by_channels ? ceil_div(job.channels, kSlice) : rows, pooling_work(job), pool);
+  return split_layer(context, "average", by_channels ? ceil_div(job.channels, kSlice) : rows, pooling_work(job), pool,
+                     by_channels ? std::nullopt : std::optional(pooling_rows(job, averaging.bytes ? 1 : 4)));
 }
 
 }  // namespace torch_ext

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from networks import ready
 from torch import nn
 
@@ -40,7 +39,7 @@ class ChannelNorm(nn.LayerNorm):
 
 class Gated(nn.Sequential):
     def forward(self, x):
-        return x * F.softplus(super().forward(x))
+        return x * super().forward(x).cos()
 
 
 def random_layer(rng, rank, channels):

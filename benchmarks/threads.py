@@ -20,15 +20,16 @@ from torch_ext._library import native
 
 THREADS = 16
 BARRIER_SECONDS = 2e-6  # twice what one costs on two cores
-NETWORKS = ("resnet50", "yolo11n", "bert_base", "mobilenet_v2")
+NETWORKS = ("resnet50", "yolo11n", "bert_base", "mobilenet_v2", "resnet50:int16", "bert_base:int16")
 
 
-def _call(name: str) -> Callable[[], Any]:
+def _call(network: str) -> Callable[[], Any]:
+    name, _, precision = network.partition(":")
     if name == "bert_base":
         model, x = encoders.Encoder("google-bert/bert-base-uncased").eval(), torch.ones(2, 1, 128, dtype=torch.long)
     else:
         model, x = models.build(name), models.example(name, 1)
-    return partial(torch_ext.optimize(model, (x,)), x)
+    return partial(torch_ext.optimize(model, (x,), precision=precision or "float32"), x)
 
 
 def _on(threads: int, call: Callable[[], Any]) -> Any:

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/depth_first.h"
+#include "engine/rounded_inputs.h"
 #include "engine/schedule.h"
 #include "ops/elementwise/strided_copy.h"
 
@@ -246,6 +247,7 @@ Plan make_plan(const Context& context, const Program& program, const Call& call,
   const Shapes shapes(program, signature_of(call, constants.tensors));
   Plan plan = std::move(Planner(context, program, shapes, constants).run(call));
   fuse_depth_first(context, plan);
+  round_inputs_apart(plan);
   schedule(plan);
   return plan;
 }

@@ -34,6 +34,14 @@ class Layer {
   virtual std::optional<RowGeometry> row_geometry() const { return std::nullopt; }
   virtual void run_rows(Range, const Buffers&) const {}
 
+  // Gives up rounding its input to int16, if that is worth a stage of its own. Its input is from then on the result of
+  // the layer that it returns, which must not outlive it.
+  struct Rounding {
+    std::unique_ptr<Layer> layer;
+    int64_t result_bytes = 0, written_bytes = 0;
+  };
+  virtual std::optional<Rounding> split_off_rounding() { return std::nullopt; }
+
   void keep_alive(std::shared_ptr<const void> borrowed) { borrowed_.push_back(std::move(borrowed)); }
 
   int64_t tasks = 1;

@@ -12,6 +12,10 @@ constexpr double kTaskWork = 400'000;
 constexpr double kShortLayerWork = 2'000'000;
 constexpr double kShortTaskWork = 100'000;
 
+// Tasks that share rows each round them, unless a stage before does. With two, its barrier costs more than it saves.
+constexpr int64_t kFewestRoundings = 4;
+constexpr int64_t kFewestSavedRoundings = 24'000;  // of elements, in each thread
+
 template <class F>
 class DirectLayer final : public ConvLayer<F> {
   using Base = ConvLayer<F>;
@@ -36,6 +40,7 @@ class DirectLayer final : public ConvLayer<F> {
   }
 
   std::optional<RowGeometry> row_geometry() const override {
+    if (rounded_input_) return std::nullopt;
     return conv_geometry<F>(problem_, row_axis(problem_.shape), direct_.weight_bytes());
   }
 
@@ -49,16 +54,41 @@ class DirectLayer final : public ConvLayer<F> {
     });
   }
 
+  std::optional<Layer::Rounding> split_off_rounding() override {
+    const std::optional<RoundedFilter>& filter = direct_.rounded();
+    const ConvShape& shape = problem_.shape;
+    const int64_t rows = shape.axes[kWidth].output, roundings = blocks_.tasks() / blocks_.boxes();
+    if (!filter || !is_one_row_of_pixels() || roundings < kFewestRoundings ||
+        (roundings - 1) * rows * shape.in_channels < kFewestSavedRoundings * this->threads)
+      return std::nullopt;
+    const RoundedTensor& tensor = rounded_input_.emplace(filter->sections(), rows, shape.out_channels / roundings);
+    return Layer::Rounding{
+        prepare_rounding(this->context_, tensor, problem_.input.layout.strides[kWidth], filter->balance()),
+        tensor.bytes(), rows * tensor.row_bytes()};
+  }
+
  private:
+  bool is_one_row_of_pixels() const {
+    const ConvShape& shape = problem_.shape;
+    return is_pointwise(shape) && volume(shape.outputs()) == shape.axes[kWidth].output &&
+           reads_in_place<F>(problem_, box_of(shape.outputs()));
+  }
+
   void compute(int64_t task, const typename Base::Input& input, const typename F::Epilogue& epilogue) const override {
     const Box box = blocks_.box(task);
-    direct_.compute(box, blocks_.slice(task), *weights_, input,
-                    {epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)});
+    const Destination<F> to{epilogue, problem_.output, offset_of(corner_of(box), problem_.output.strides)};
+    if constexpr (std::is_same_v<F, Float32>) {
+      if (rounded_input_)
+        return direct_.compute(box, blocks_.slice(task), *weights_, *rounded_input_, const_cast<float*>(input.data),
+                               to);
+    }
+    direct_.compute(box, blocks_.slice(task), *weights_, input, to);
   }
 
   const Direct<F> direct_;
   Blocks blocks_;
   std::optional<typename Direct<F>::Weights> weights_;
+  std::optional<RoundedTensor> rounded_input_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "ops/conv/window_rows.h"
 #include "ops/linear/linear.h"
 #include "ops/pairing/pairing.h"
+#include "ops/rounding/rounded_tensor.h"
 
 namespace torch_ext {
 
@@ -48,6 +49,7 @@ class Direct {
   }
 
   const FilterPanels& panels() const { return panels_; }
+  const std::optional<RoundedFilter>& rounded() const { return rounded_; }
   bool is_paired() const { return paired_.has_value(); }
   int64_t most_sparse_panels() const { return kSparseVectors / kernels_.panel_vectors; }
 
@@ -106,7 +108,7 @@ class Direct {
     rows.cold_input = !windows.are_copied() && !input_in_cache && prefetches();
     int64_t* const output_rows = windows.output_rows();
     if constexpr (std::is_same_v<F, Float32>) {
-      if (rounded_) return multiply_rounded(rows, output_rows, extents_of(box), slice, weights, to);
+      if (rounded_) return round_and_multiply(rows, output_rows, extents_of(box), slice, weights, to);
       if (paired_) {
         const Scratch<float> memory(rows.rows * paired_->row_stride());
         paired_->pair(context_, rows, memory.data(), weights.known_finite() ? kLeastPairedDensity : 0);
@@ -115,6 +117,27 @@ class Direct {
       }
     }
     multiply(rows, output_rows, box, slice, weights, to);
+  }
+
+  // The same, for a layer whose pixels form one row, and whose input has been rounded.
+  void compute(const Box& box, Range slice, const Weights& weights, const RoundedTensor& tensor, void* input,
+               const Destination<F>& to) const
+    requires std::is_same_v<F, Float32>
+  {
+    const Range pixels = box[kWidth];
+    tensor.prefetch(input, pixels);
+    const Scratch<int64_t> offsets(2 * pixels.size());
+    int64_t* const output_rows = &offsets[pixels.size()];
+    for (int64_t row = 0; row < pixels.size(); ++row) offsets[row] = row * depth_;
+    const GemmJob<F> floats{.input = tensor.floats(input, pixels.begin),
+                            .input_rows = offsets.data(),
+                            .rows = pixels.size(),
+                            .runs = offsets.data(),
+                            .run_count = 1,
+                            .run_length = depth_,
+                            .output_rows = output_rows};
+    multiply_rounded(tensor.rounded(context_, input, pixels), false, floats, output_rows, extents_of(box), slice,
+                     weights, to);
   }
 
  private:
@@ -207,12 +230,18 @@ class Direct {
   }
 
   // Each window is rounded on its own, so no other pixel, let alone image, affects its bits.
-  void multiply_rounded(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
-                        const Weights& weights, const Destination<F>& to) const {
+  void round_and_multiply(const GemmJob<F>& rows, int64_t* output_rows, const Extents& extents, Range slice,
+                          const Weights& weights, const Destination<F>& to) const {
     const RoundedRows rounded(context_, rounded_->sections(), panels_.outputs(slice).size(), rows.rows, rows.run_count);
     bool ordinary = true;
     for (int64_t run = 0; run < rows.run_count; ++run)
       ordinary &= rounded.fill({0, rows.rows}, run, rows.input + rows.runs[run], rows.input_rows, rounded_->balance());
+    multiply_rounded(rounded, ordinary, rows, output_rows, extents, slice, weights, to);
+  }
+
+  // `rows` holds the floats of those that are spoiled. There are none if they are known to be `ordinary`.
+  void multiply_rounded(const RoundedRows& rounded, bool ordinary, const GemmJob<F>& rows, int64_t* output_rows,
+                        const Extents& extents, Range slice, const Weights& weights, const Destination<F>& to) const {
     RowSubset spoiled(ordinary ? 0 : rows.rows);
     for (int64_t row = 0; !ordinary && row < rows.rows; ++row) {
       if (rounded.is_spoiled(row)) spoiled.add(row);
@@ -225,7 +254,7 @@ class Direct {
       GemmJob<F> job = job_for(rows, {panel, panel + 1}, output, to, sums.data());
       job.upcoming = rounded_->panel(panel_after(panel, slice));
       if (spoiled.count() < rows.rows) rounded.multiply(rounded.job(job, rounded_->panel(panel)));
-      if (!ordinary) multiply_spoiled(spoiled.of(job), weights, panel);
+      if (spoiled.count() > 0) multiply_spoiled(spoiled.of(job), weights, panel);
       output.flush(context_);
     }
   }

@@ -8,6 +8,8 @@ namespace torch_ext {
 namespace {
 
 constexpr int64_t kLine = kCacheLine / sizeof(int16_t);
+constexpr int64_t kDenseLead = 8;
+static_assert(kDenseLead >= -Rounded::kFits);
 constexpr float kLeastFactor = 1e-9F;  // of a balance; squares of less could be subnormal, and slow
 constexpr float kUsualSpread = 16;     // of a share, either way from the median
 constexpr int64_t kFewestPairedColumns = 48;
@@ -18,12 +20,20 @@ bool may_be_paired(const Context& context, const Sections& sections) {
   return context.pairs_products() && sections.length() >= kShortestSection;
 }
 
+bool is_paired(const Context& context, const Sections& sections, int64_t columns) {
+  return may_be_paired(context, sections) && context.target->integer->paired.rounded_gemm != nullptr &&
+         columns >= kFewestPairedColumns;
+}
+
 }  // namespace
 
 Sections::Sections(int64_t run_length)
     : run_length_(run_length),
       count_(ceil_div(run_length, kLongestSection)),
       length_(round_up(ceil_div(run_length, count_), count_ == 1 ? Rounded::kUnit : kLine / 2)) {}
+
+// The kernel stores up to a line at once.
+int64_t Sections::dense_length() const { return kDenseLead + round_up(length_, kLine); }
 
 // Were all inputs of one size, the root of its share would be each one's best factor. Where a share is far from the
 // others, its input is likelier to be as far off the other way.
@@ -56,15 +66,35 @@ void round_panel(const Context& context, const Sections& sections, const float* 
 RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, int64_t runs)
     : context_(context),
       sections_(sections),
-      paired_(may_be_paired(context, sections) && context.target->integer->paired.rounded_gemm != nullptr &&
-              columns >= kFewestPairedColumns),
+      paired_(is_paired(context, sections, columns)),
       rows_(rows),
       section_count_(runs * sections.count()),
       row_stride_(round_up(sections.length(), kLine) + kLine),
-      memory_(checked_product(section_count_, section_stride())),
+      section_stride_(rows * row_stride_),
+      memory_(checked_product(section_count_, section_stride_)),
+      first_(&memory_[kLine]),
       offsets_(rows + section_count_) {
-  for (int64_t row = 0; row < rows; ++row) offsets_[row] = row * row_stride_;
-  for (int64_t section = 0; section < section_count_; ++section) offsets_[rows + section] = section * section_stride();
+  list_offsets();
+}
+
+RoundedRows::RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows,
+                         std::byte* tensor)
+    : context_(context),
+      sections_(sections),
+      paired_(is_paired(context, sections, columns)),
+      rows_(rows),
+      section_count_(sections.count()),
+      row_stride_(sections.count() * sections.dense_length()),
+      section_stride_(sections.dense_length()),
+      memory_(0),
+      first_(reinterpret_cast<int16_t*>(tensor) + kDenseLead),
+      offsets_(rows + section_count_) {
+  list_offsets();
+}
+
+void RoundedRows::list_offsets() const {
+  for (int64_t row = 0; row < rows_; ++row) offsets_[row] = row * row_stride_;
+  for (int64_t section = 0; section < section_count_; ++section) offsets_[rows_ + section] = section * section_stride_;
 }
 
 bool RoundedRows::fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
@@ -72,17 +102,17 @@ bool RoundedRows::fill(Range rows, int64_t run, const float* input, const int64_
   bool ordinary = true;
   for (int64_t index = 0; index < sections_.count(); ++index) {
     const Range part = sections_.part(index);
-    const int64_t first = kLine + (run * sections_.count() + index) * section_stride() + rows.begin * row_stride_;
+    const int64_t first = (run * sections_.count() + index) * section_stride() + rows.begin * row_stride_;
     ordinary &=
         context_.rows().round_rows({input + part.begin, offsets, rows.size(), part.size(), sections_.length(),
-                                    balance + part.begin, &memory_[first], row_stride_, are_probabilities, paired_});
+                                    balance + part.begin, first_ + first, row_stride_, are_probabilities, paired_});
   }
   return ordinary;
 }
 
 float RoundedRows::step(int64_t row, int64_t section) const {
   float step = 0;
-  std::memcpy(&step, &memory_[kLine + section * section_stride() + row * row_stride_ + Rounded::kStep], sizeof(step));
+  std::memcpy(&step, &first_[section * section_stride() + row * row_stride_ + Rounded::kStep], sizeof(step));
   return step;
 }
 
@@ -102,7 +132,7 @@ float RoundedRows::largest_step() const {
 }
 
 GemmJob<Rounded> RoundedRows::job(const GemmJob<Float32>& like, const int16_t* weights) const {
-  return {.input = &memory_[kLine],
+  return {.input = first_,
           .input_rows = offsets_.data(),
           .rows = rows_,
           .runs = &offsets_[rows_],

@@ -19,6 +19,7 @@ class Sections {
   int64_t length() const { return length_; }  // the last one is padded to it
   Range part(int64_t index) const { return {index * length_, smaller(run_length_, (index + 1) * length_)}; }
   int64_t packed_length() const { return length_ + int64_t{Rounded::kLeadingUnits} * Rounded::kUnit; }
+  int64_t dense_length() const;  // of a row's section in a tensor, with what leads it
   int64_t packed_depth() const { return count_ * packed_length(); }  // int16 for each column
 
  private:
@@ -40,6 +41,9 @@ class RoundedRows {
   // `columns` says how many it will meet, which must pay for preparing paired products. Those change no bit.
   RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, int64_t runs = 1);
 
+  // In a tensor, where each row's sections follow each other.
+  RoundedRows(const Context& context, const Sections& sections, int64_t columns, int64_t rows, std::byte* tensor);
+
   // `offsets` has one for each of `rows`. False if one of them is spoiled.
   bool fill(Range rows, int64_t run, const float* input, const int64_t* offsets, const float* balance,
             bool are_probabilities = false) const;
@@ -50,7 +54,7 @@ class RoundedRows {
   float largest_step() const;
 
   int64_t row_stride() const { return row_stride_; }
-  int64_t section_stride() const { return rows_ * row_stride_; }
+  int64_t section_stride() const { return section_stride_; }
 
   // The product of all rows with a panel, which goes where that of `like` would.
   GemmJob<Rounded> job(const GemmJob<Float32>& like, const int16_t* weights) const;
@@ -59,13 +63,15 @@ class RoundedRows {
   void multiply(const GemmJob<Rounded>& job) const;
 
  private:
+  void list_offsets() const;
   float step(int64_t row, int64_t section) const;
 
   const Context& context_;
   const Sections sections_;
   const bool paired_;
-  const int64_t rows_, section_count_, row_stride_;
+  const int64_t rows_, section_count_, row_stride_, section_stride_;
   const Scratch<int16_t> memory_;
+  int16_t* const first_;            // the first row's first section
   const Scratch<int64_t> offsets_;  // of the rows, and then of the sections
 };
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from networks import Joined, Lambda, Tiny, assert_same_behaviour, operators_run, ready, stages_run
 from support import as_saved, assert_same, needs_torchscript, run_python
 from torch import nn
@@ -79,6 +80,20 @@ def test_a_sum_is_made_inside_the_concatenation_that_holds_one_of_its_terms():
         return self.c(torch.cat([left, right, right + self.b(right).sigmoid()], 1)).mean((2, 3))
 
     model = Lambda(splits, a=nn.Conv2d(3, 32, 1), b=nn.Conv2d(16, 16, 3, padding=1), c=nn.Conv2d(48, 32, 1))
+    fast = torch_ext.optimize(model, (X,))
+    assert_same_behaviour(fast, model, torch.randn(3, 3, 9, 7))
+    assert "copy" not in [algorithm for _, algorithm in stages_run(fast, X)]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_layer_that_adds_an_upsampled_map_is_made_inside_its_concatenation(mode):
+    def pyramid(self, x):
+        fine = self.a(x)
+        merged = self.lateral(fine) + F.interpolate(self.coarse(fine), size=fine.shape[2:], mode=mode)
+        return self.c(torch.cat([merged, self.b(merged)], 1)).mean((2, 3))
+
+    layers = {"a": (3, 16, 1), "lateral": (16, 32, 1), "coarse": (16, 32, 2, 2), "b": (32, 8, 1), "c": (40, 8, 1)}
+    model = Lambda(pyramid, **{name: nn.Conv2d(*sizes) for name, sizes in layers.items()})
     fast = torch_ext.optimize(model, (X,))
     assert_same_behaviour(fast, model, torch.randn(3, 3, 9, 7))
     assert "copy" not in [algorithm for _, algorithm in stages_run(fast, X)]

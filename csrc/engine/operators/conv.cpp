@@ -57,6 +57,24 @@ const Conv* Conv::only_reader_of(const Planner& planner, Value value) {
              : nullptr;
 }
 
+// The result can be made inside a concatenation only if its residual has the same gaps, which an upsampling can leave.
+void Conv::invite_operands(Planner& planner) const {
+  const Value residual = epilogue.residual;
+  if (residual == kNone || !planner.is_invited(result) || planner.source(residual).only_reader() == nullptr) return;
+  const Operator* const producer = planner.source(residual).producer;
+  if (producer != nullptr && producer->kind == std::string_view("resize")) planner.invite(residual, *this);
+}
+
+std::optional<Tensor> Conv::place_for(Planner& planner, Value residual) const {
+  const std::optional<Tensor> place = planner.home(result);
+  const std::optional<int64_t> stride = place ? place->row_stride(1) : std::nullopt;
+  if (!stride) return std::nullopt;
+  const Tensor& own = planner[residual];
+  Dims wide = own.sizes;
+  wide[1] = *stride;
+  return planner.temporary(own.dtype, wide, order_with_last(own.rank(), 1)).sliced(1, 0, own.sizes[1]);
+}
+
 // An ordinary convolution waits for a depthwise one, and the two then wait for the ordinary one after them.
 bool Conv::waits_for_reader(const Planner& planner) const {
   const Operator* const only = planner.source(result).only_reader();

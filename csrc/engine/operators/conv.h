@@ -13,6 +13,8 @@ class Conv final : public Weighted {
 
   Shape infer(const Shapes& shapes) const override;
   Dims strides(const Planner& planner, Value own) const override;
+  void invite_operands(Planner& planner) const override;
+  std::optional<Tensor> place_for(Planner& planner, Value residual) const override;
   bool waits_for_reader(const Planner& planner) const override;
   void prepare(Planner& planner) const override;
   double flops(const Planner& planner) const override;

@@ -49,7 +49,7 @@ class Candidate {
     double saved = 0;
     for (size_t index = 0; index < chain_.stages.size(); ++index) {
       const Stage& stage = chain_.stages[index];
-      times.push_back(time_of(stage.flops, larger(stage.bytes - bytes_kept(plan, index), 0.0)));
+      times.push_back(time_of(stage.flops, std::max(stage.bytes - bytes_kept(plan, index), 0.0)));
       saved += time_of(stage.flops, stage.bytes) - times.back();
     }
     if (saved == 0 || footprint(1) > share_of_l2(1)) return {};
@@ -66,9 +66,9 @@ class Candidate {
   }
 
   Stage fuse(const Cut& cut) const {
-    std::vector<std::vector<ChainStep>> tasks;
+    std::vector<std::vector<ChainStep>> tasks(cut.tasks);
     for (int64_t task = 0; task < cut.tasks; ++task)
-      tasks.push_back(steps_of(even_part(units_, cut.tasks, task), cut.step));
+      tasks[task] = steps_of(even_part(units_, cut.tasks, task), cut.step);
     return fuse_stages(chain_, std::move(tasks));
   }
 

@@ -53,6 +53,7 @@ RowGeometry geometry_of(const Elementwise& problem, int64_t rows, std::optional<
     return length.value_or(stride) * (quantization ? 1 : int64_t{sizeof(float)});
   };
   std::vector<int64_t> input_bytes;
+  input_bytes.reserve(problem.inputs.size());
   for (const ElementwiseInput& input : problem.inputs) input_bytes.push_back(bytes(input.stride, input.quantization));
   return pointwise_rows(rows, std::move(input_bytes), bytes(problem.output_stride, problem.residual_quantization),
                         bytes(problem.output_stride, problem.output_quantization));

@@ -144,6 +144,17 @@ def test_chains_change_no_bit_on_any_target(target):
     assert_same_bits(result, run(fast, x, "never")[0])
 
 
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_head_with_few_outputs_ends_a_chain(target, taps):
+    native.force_algorithm("dots")
+    model = ready(nn.Sequential(nn.Conv2d(8, 40, 3, 1, 1), nn.ReLU(), nn.Conv2d(40, 2, taps, padding="same")))
+    x = torch.randn(2, 8, 23, 30)
+    fast = convert(model, x, "float32")
+    result, chains = run(fast, x, "always")
+    assert chains == 1
+    assert_same_bits(result, run(fast, x, "never")[0])
+
+
 def test_only_images_that_leave_the_cache_are_chained_by_default():
     torch.set_num_threads(2)
     model = ready(nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.MaxPool2d(2)))

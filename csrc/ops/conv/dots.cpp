@@ -1,5 +1,6 @@
 // Convolution with a few output channels and many inputs, as in the head of a decoder: a dot product for each output.
 #include "ops/conv/algorithms.h"
+#include "ops/conv/conv_rows.h"
 #include "ops/conv/output_block.h"
 #include "ops/conv/packing.h"
 #include "ops/conv/window_rows.h"
@@ -23,12 +24,22 @@ class Dots final : public ConvLayer<Float32> {
     const auto pixels = static_cast<double>(volume(shape_.outputs()));
     threads = context_.threads.worth(pixels * static_cast<double>(size_) / static_cast<double>(lanes_)).count;
     const int64_t pixel_bytes = shape_.in_channels * int64_t{sizeof(float)} * shape_.pixels_per_output();
-    blocks_ = Blocks({.extents = shape_.outputs(),
-                      .size = bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, kMostPixels),
-                      .rows = shape_.axes[kHeight].taps > 1 ? 8 : 1,
-                      .planes = shape_.axes[kDepth].taps > 1 ? 4 : 1},
-                     threads);
+    request_ = {.extents = shape_.outputs(),
+                .size = bounded(share_of_l2(kPatchShare) / pixel_bytes, kFewestPixels, kMostPixels),
+                .rows = shape_.axes[kHeight].taps > 1 ? 8 : 1,
+                .planes = shape_.axes[kDepth].taps > 1 ? 4 : 1};
+    blocks_ = Blocks(request_, threads);
     tasks = blocks_.tasks();
+  }
+
+  std::optional<RowGeometry> row_geometry() const override {
+    return conv_geometry<Float32>(problem_, row_axis(shape_), size_ * int64_t{sizeof(float)});
+  }
+
+  void run_rows(Range rows, const Buffers& buffers) const override {
+    each_block_of_rows(request_, row_axis(shape_), rows, [&](const Box& box, Range) {
+      compute(box, source_for<Float32>(problem_, buffers.inputs[0]), epilogue_for<Float32>(problem_, buffers));
+    });
   }
 
  private:
@@ -48,7 +59,10 @@ class Dots final : public ConvLayer<Float32> {
   }
 
   void compute(int64_t task, const Input& input, const Epilogue& epilogue) const override {
-    const Box box = blocks_.box(task);
+    compute(blocks_.box(task), input, epilogue);
+  }
+
+  void compute(const Box& box, const Input& input, const Epilogue& epilogue) const {
     const int64_t outputs = shape_.out_channels;
     const WindowRows<Float32> windows(context_, problem_, input, box, {0, shape_.in_channels});
     GemmJob<Float32> job = windows.job();
@@ -66,6 +80,7 @@ class Dots final : public ConvLayer<Float32> {
 
   const int64_t lanes_, run_length_, size_;
   Packing packed_;
+  BlockRequest request_;
   Blocks blocks_;
 };
 

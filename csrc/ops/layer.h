@@ -60,7 +60,8 @@ template <class Work>
 Prepared split_layer(const Context& context, const char* name, int64_t count, double vector_operations, Work work,
                      std::optional<RowGeometry> rows = std::nullopt) {
   struct Split final : Layer {
-    Split(int64_t count, Work work) : count(count), work(std::move(work)) {}
+    Split(std::optional<RowGeometry> rows, int64_t count, Work work)
+        : rows(std::move(rows)), count(count), work(std::move(work)) {}
     void run(int64_t task, const Buffers& buffers) const override { work(even_part(count, tasks, task), buffers); }
     std::optional<RowGeometry> row_geometry() const override { return rows; }
     void run_rows(Range items, const Buffers& buffers) const override { work(items, buffers); }
@@ -68,10 +69,9 @@ Prepared split_layer(const Context& context, const char* name, int64_t count, do
     int64_t count;
     Work work;
   };
-  auto layer = std::make_unique<Split>(count, std::move(work));
+  auto layer = std::make_unique<Split>(std::move(rows), count, std::move(work));
   layer->tasks = layer->threads = bounded(count, 1, context.threads.worth(vector_operations).count);
   layer->algorithm = name;
-  layer->rows = std::move(rows);
   return layer;
 }
 

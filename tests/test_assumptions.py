@@ -171,6 +171,20 @@ def test_a_model_that_asks_for_a_storage_offset_gets_its_own_answer():
     assert_same_behaviour(optimize(model, (rows[:3],)), model, rows[2:])
 
 
+@pytest.mark.parametrize(
+    ("asked", "layout"),
+    [(lambda x: x[:, :1], torch.contiguous_format), (lambda x: x[0, 0, 0], torch.channels_last)],
+    ids=["alone", "with another layout"],
+)
+def test_a_dtype_that_spares_a_copy_hides_no_branch_on_strides(asked, layout):
+    model = with_conv(lambda m, x: m.a(x.float()) + asked(x).double().is_contiguous())
+    fast = as_saved(optimize(model, (X,)))
+    for x in (X.contiguous(memory_format=layout), BYTES):
+        assert_near(fast(x), model(x).detach(), 1e-5)
+    with pytest.raises(RuntimeError, match="was optimized for"):
+        fast(X.double().contiguous(memory_format=layout))
+
+
 def test_a_batch_of_one_hides_no_branch_on_strides():
     model = Lambda(lambda m, x: m.a(x) + x.is_contiguous(), a=nn.Linear(8, 8))
     fast = as_saved(optimize(model, (torch.randn(1, 8),)))

@@ -33,6 +33,7 @@ DTYPE_QUESTIONS = (
     *(torch.result_type, Tensor.new_tensor, Tensor.new),
 )
 LAYOUT_QUESTIONS = (Tensor.is_contiguous, Tensor.stride, Tensor.dim_order, Tensor.storage_offset)
+ALL_QUESTIONS = (*DTYPE_QUESTIONS, *LAYOUT_QUESTIONS)
 SAME, SAME_IN_16_BITS = 1e-4, 0.05  # of the largest value: both sides run PyTorch's kernels
 
 
@@ -51,7 +52,7 @@ class _Questions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Sizes depend on the dtype that is reinterpreted.
-        reinterprets = self.questions is DTYPE_QUESTIONS and func is Tensor.view and result.dtype != args[0].dtype
+        reinterprets = self.questions is ALL_QUESTIONS and func is Tensor.view and result.dtype != args[0].dtype
         if func in self.questions or reinterprets:
             answer = args[0].dtype if reinterprets else result.dtype if isinstance(result, Tensor) else result
             self.answers.append((func, answer))
@@ -100,8 +101,20 @@ class Prober:
         verdicts = [self._agrees(tensors), self._agrees([_varied(tensor) for tensor in tensors])]
         return False not in verdicts
 
+    def _holds_in_accepted_layouts(self, tensors: list[Tensor], answers: list[Any]) -> bool | None:
+        verdict = self._holds(tensors, ALL_QUESTIONS, answers)
+        if not verdict or all(question not in LAYOUT_QUESTIONS for question, _ in answers):
+            return verdict
+        return all(
+            self._holds(others, ALL_QUESTIONS, answers) is not False
+            for index in range(len(tensors))
+            if index not in self.part.layouts
+            for others in _in_other_layouts(tensors, index)
+        )
+
     def refuse_dtypes(self) -> None:
-        if not (answers := self._answers(DTYPE_QUESTIONS)):
+        """A dtype decides whether a conversion copies, and so can change strides too."""
+        if not (answers := self._answers(ALL_QUESTIONS)):
             return
         verdicts: dict[Any, bool | None] = {}
         for index, tensor in enumerate(self.given):
@@ -110,7 +123,7 @@ class Prober:
             for dtype in (dtype for dtype in DTYPES if dtype != tensor.dtype):
                 for changed in {(index,), alike} - {key for key, each in verdicts if each == dtype}:
                     tensors = [x.to(dtype) if other in changed else x for other, x in enumerate(self.given)]
-                    verdicts[changed, dtype] = self._holds(tensors, DTYPE_QUESTIONS, answers)
+                    verdicts[changed, dtype] = self._holds_in_accepted_layouts(tensors, answers)
                 found = verdicts[(index,), dtype], verdicts[alike, dtype]
                 # What the model refuses, so do we. It may take a narrow float under autocast, though.
                 works = True in found or dtype in NARROW
@@ -140,8 +153,7 @@ class Prober:
             Prober(self.model, self.part, larger).refuse_layouts(set())
         sharing = self._sharing(self.given, watched) if watched else []
         for index, tensor in enumerate(self.given if answers or watched else []):
-            for other in _other_layouts(tensor):
-                tensors = [*self.given[:index], other, *self.given[index + 1 :]]
+            for tensors in _in_other_layouts(self.given, index):
                 if (answers and self._holds(tensors, LAYOUT_QUESTIONS, answers) is False) or (
                     watched and self._sharing(tensors, watched) != sharing and self._agrees(tensors) is not None
                 ):
@@ -217,10 +229,10 @@ def _resized(tensor: Tensor, shape: list[int]) -> Tensor:
     return in_order(tensor, order)
 
 
-def _other_layouts(tensor: Tensor) -> Iterator[Tensor]:
-    dims = tuple(range(tensor.dim()))
-    if len(dims) > 1:
-        yield from (in_order(tensor, order) for order in {dims, (0, *dims[2:], 1), dims[::-1]})
+def _in_other_layouts(tensors: list[Tensor], index: int) -> Iterator[list[Tensor]]:
+    dims = tuple(range(tensors[index].dim()))
+    for order in {dims, (0, *dims[2:], 1), dims[::-1]} if len(dims) > 1 else ():
+        yield [*tensors[:index], in_order(tensors[index], order), *tensors[index + 1 :]]
 
 
 def probe(model: torch.nn.Module, part: Capture, given: list[Tensor], watched: set[fx.Node]) -> set[tuple[int, int]]:
@@ -230,6 +242,6 @@ def probe(model: torch.nn.Module, part: Capture, given: list[Tensor], watched: s
         if unsound := prober.unsound_dims():
             return unsound
         prober.check_identities()
-        prober.refuse_dtypes()
         prober.refuse_layouts(watched)
+        prober.refuse_dtypes()
     return set()

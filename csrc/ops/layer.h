@@ -58,14 +58,15 @@ using Prepared = std::unique_ptr<Layer>;
 // whose rows are those items.
 template <class Work>
 Prepared split_layer(const Context& context, const char* name, int64_t count, double vector_operations, Work work,
-                     std::optional<RowGeometry> rows = std::nullopt) {
+                     RowGeometry rows = {}) {
   struct Split final : Layer {
-    Split(std::optional<RowGeometry> rows, int64_t count, Work work)
-        : rows(std::move(rows)), count(count), work(std::move(work)) {}
+    Split(RowGeometry rows, int64_t count, Work work) : rows(std::move(rows)), count(count), work(std::move(work)) {}
     void run(int64_t task, const Buffers& buffers) const override { work(even_part(count, tasks, task), buffers); }
-    std::optional<RowGeometry> row_geometry() const override { return rows; }
+    std::optional<RowGeometry> row_geometry() const override {
+      return rows.input_bytes.empty() ? std::nullopt : std::optional(rows);
+    }
     void run_rows(Range items, const Buffers& buffers) const override { work(items, buffers); }
-    std::optional<RowGeometry> rows;
+    RowGeometry rows;
     int64_t count;
     Work work;
   };

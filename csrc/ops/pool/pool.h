@@ -71,7 +71,7 @@ Prepared prepare_average_pool(const Context& context, const PoolJob<T>& job, con
     }
   };
   return split_layer(context, "average", by_channels ? ceil_div(job.channels, kSlice) : rows, pooling_work(job), pool,
-                     by_channels ? std::nullopt : std::optional(pooling_rows(job, averaging.bytes ? 1 : 4)));
+                     by_channels ? RowGeometry{} : pooling_rows(job, averaging.bytes ? 1 : 4));
 }
 
 }  // namespace torch_ext

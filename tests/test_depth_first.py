@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from networks import ready
+from support import assert_same
 from torch import nn
 
 import torch_ext
@@ -105,10 +106,6 @@ def run(fast, x, chaining):
     return result, sum("depth_first" in stage.algorithm for stage in native.stop_timing())
 
 
-def assert_same_bits(result, expected):
-    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-
-
 def check_chain(seed, precision):
     model, x = random_chain(seed)
     fast = convert(model, x, precision)
@@ -120,7 +117,7 @@ def check_chain(seed, precision):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             result, chains = run(fast, image, "always")
-            assert_same_bits(result, expected)
+            assert_same(result, expected)
     return chains
 
 
@@ -141,7 +138,7 @@ def test_chains_change_no_bit_on_any_target(target):
     fast = convert(model, x, "int16")
     result, chains = run(fast, x, "always")
     assert chains > 0
-    assert_same_bits(result, run(fast, x, "never")[0])
+    assert_same(result, run(fast, x, "never")[0])
 
 
 @pytest.mark.parametrize("taps", [1, 3])
@@ -152,7 +149,7 @@ def test_a_head_with_few_outputs_ends_a_chain(target, taps):
     fast = convert(model, x, "float32")
     result, chains = run(fast, x, "always")
     assert chains == 1
-    assert_same_bits(result, run(fast, x, "never")[0])
+    assert_same(result, run(fast, x, "never")[0])
 
 
 def test_only_images_that_leave_the_cache_are_chained_by_default():

@@ -145,7 +145,7 @@ class Candidate {
 class ChainFinder {
  public:
   ChainFinder(const Context& context, Plan& plan) : context_(context), plan_(plan), lives_(lifetimes(plan)) {
-    for (const Stage& stage : plan.stages) rows_.push_back(stage.layer->row_geometry().value_or(RowGeometry{}));
+    for (const Stage& stage : plan.stages) rows_.push_back(stage.layer->row_geometry());
   }
 
   // best[i] is the best way to run the first i stages, and names the last chain of it.
@@ -178,7 +178,7 @@ class ChainFinder {
   bool may_run_together(Range stages) const {
     int64_t weight_bytes = 0;
     for (int64_t index = stages.begin; index < stages.end; ++index) {
-      if (rows_[index].input_bytes.empty()) return false;
+      if (!rows_[index].exists()) return false;
       weight_bytes += rows_[index].weight_bytes;
     }
     return stages.size() <= kMostStages && weight_bytes <= share_of_l2(kWeightsShare);
@@ -219,7 +219,7 @@ class ChainFinder {
   const Context& context_;
   Plan& plan_;
   const std::vector<Range> lives_;
-  std::vector<RowGeometry> rows_;  // with no inputs for a stage that cannot run by rows
+  std::vector<RowGeometry> rows_;  // of each stage
 };
 
 }  // namespace

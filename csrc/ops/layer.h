@@ -31,7 +31,7 @@ class Layer {
   virtual void run(int64_t task, const Buffers& buffers) const = 0;
 
   // A layer that has a geometry can also make any whole tiles of its rows, on one thread, with the same bits.
-  virtual std::optional<RowGeometry> row_geometry() const { return std::nullopt; }
+  virtual RowGeometry row_geometry() const { return {}; }
   virtual void run_rows(Range, const Buffers&) const {}
 
   // Gives up rounding its input to int16, if that is worth a stage of its own. Its input is from then on the result of
@@ -62,9 +62,7 @@ Prepared split_layer(const Context& context, const char* name, int64_t count, do
   struct Split final : Layer {
     Split(RowGeometry rows, int64_t count, Work work) : rows(std::move(rows)), count(count), work(std::move(work)) {}
     void run(int64_t task, const Buffers& buffers) const override { work(even_part(count, tasks, task), buffers); }
-    std::optional<RowGeometry> row_geometry() const override {
-      return rows.input_bytes.empty() ? std::nullopt : std::optional(rows);
-    }
+    RowGeometry row_geometry() const override { return rows; }
     void run_rows(Range items, const Buffers& buffers) const override { work(items, buffers); }
     RowGeometry rows;
     int64_t count;

@@ -18,6 +18,8 @@ struct RowGeometry {
   int64_t residual_bytes = 0, output_bytes = 0;
   int64_t weight_bytes = 0;  // which every few rows read again
 
+  bool exists() const { return !input_bytes.empty(); }  // false for a layer that cannot run by rows
+
   int64_t input_rows() const { return images * window.input; }
   int64_t output_rows() const { return images * window.output; }
 

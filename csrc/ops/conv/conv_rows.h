@@ -1,8 +1,6 @@
 // A convolution's rows, for running it a few at a time.
 #pragma once
 
-#include <optional>
-
 #include "ops/conv/blocks.h"
 #include "ops/conv/problem.h"
 #include "ops/row_geometry.h"
@@ -18,8 +16,8 @@ inline int row_axis(const ConvShape& shape) {
 
 // None where a border reads other rows than those under the filter.
 template <class F>
-std::optional<RowGeometry> conv_geometry(const ConvProblem<F>& problem, int axis, int64_t weight_bytes) {
-  if (problem.input.border != Border::constant) return std::nullopt;
+RowGeometry conv_geometry(const ConvProblem<F>& problem, int axis, int64_t weight_bytes) {
+  if (problem.input.border != Border::constant) return {};
   const int64_t images = problem.shape.axes[kBatch].output;
   const Window& window = problem.shape.axes[axis];
   const auto row_stride = [&](const Layout& layout, int64_t rows) {

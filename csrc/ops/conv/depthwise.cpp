@@ -45,7 +45,7 @@ class DepthwiseLayer final : public ConvLayer<F> {
     this->tasks = blocks_.tasks();
   }
 
-  std::optional<RowGeometry> row_geometry() const override { return conv_geometry<F>(problem_, row_axis(shape_), 0); }
+  RowGeometry row_geometry() const override { return conv_geometry<F>(problem_, row_axis(shape_), 0); }
 
   void run_rows(Range rows, const Buffers& buffers) const override {
     each_block_of_rows(block_request<F>(problem_, lanes_), row_axis(shape_), rows, [&](const Box& box, Range slice) {

@@ -39,8 +39,8 @@ class DirectLayer final : public ConvLayer<F> {
     weights_.emplace(direct_.weights(blocks_.boxes() <= smaller(this->threads, kPrivatePackings)));
   }
 
-  std::optional<RowGeometry> row_geometry() const override {
-    if (rounded_input_) return std::nullopt;
+  RowGeometry row_geometry() const override {
+    if (rounded_input_) return {};
     return conv_geometry<F>(problem_, row_axis(problem_.shape), direct_.weight_bytes());
   }
 

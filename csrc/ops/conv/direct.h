@@ -128,7 +128,7 @@ class Direct {
     tensor.prefetch(input, pixels);
     const Scratch<int64_t> offsets(2 * pixels.size());
     int64_t* const output_rows = &offsets[pixels.size()];
-    for (int64_t row = 0; row < pixels.size(); ++row) offsets[row] = row * depth_;
+    list_offsets(extents_of(box), {0, 0, 0, depth_}, 0, offsets.data());
     const GemmJob<F> floats{.input = tensor.floats(input, pixels.begin),
                             .input_rows = offsets.data(),
                             .rows = pixels.size(),

@@ -32,7 +32,7 @@ class Dots final : public ConvLayer<Float32> {
     tasks = blocks_.tasks();
   }
 
-  std::optional<RowGeometry> row_geometry() const override {
+  RowGeometry row_geometry() const override {
     return conv_geometry<Float32>(problem_, row_axis(shape_), size_ * int64_t{sizeof(float)});
   }
 

@@ -74,14 +74,14 @@ class WinogradConv final : public ConvLayer<F> {
   }
 
   // A tile reads all the taps of its pieces, also those whose weights are zeros.
-  std::optional<RowGeometry> row_geometry() const override {
-    if (volume(tiling_.phases) > 1 || shape_.axes[row_axis(shape_)].dilation > 1) return std::nullopt;
+  RowGeometry row_geometry() const override {
+    if (volume(tiling_.phases) > 1 || shape_.axes[row_axis(shape_)].dilation > 1) return {};
     const int axis = row_axis(shape_);
     const WinogradAxis& kind = tiling_.axes[axis];
-    std::optional<RowGeometry> rows = conv_geometry<F>(problem_, axis, weight_bytes_);
-    if (rows) {
-      rows->tile = kind.outputs;
-      rows->window.taps = ((tiling_.pieces[axis] - 1) * kind.outputs + kind.taps) * tiling_.cell[axis];
+    RowGeometry rows = conv_geometry<F>(problem_, axis, weight_bytes_);
+    if (rows.exists()) {
+      rows.tile = kind.outputs;
+      rows.window.taps = ((tiling_.pieces[axis] - 1) * kind.outputs + kind.taps) * tiling_.cell[axis];
     }
     return rows;
   }
